@@ -10,12 +10,12 @@ import torch
 import typer
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from splitserve.bench.endpoint import Endpoint
-from splitserve.bench.inputs import Inputs
-from splitserve.bench.targets import Spread
-from splitserve.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_WORDS
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.tools.bench.endpoint import Endpoint
+from splitserve.tools.bench.inputs import FreshInputs
+from splitserve.tools.bench.targets import Spread
+from splitserve.tools.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_WORDS
 
 
 async def compare(url: str, model: str, rounds: int, tokens: int) -> dict[str, Spread]:
@@ -29,7 +29,7 @@ async def compare(url: str, model: str, rounds: int, tokens: int) -> dict[str, S
     async with Endpoint(url, model) as endpoint:
         for number in range(rounds + 1):
             count = tokens if number else 4  # the first round only warms up
-            content = Inputs(str(number)).text(SHORT_PROMPT_WORDS)
+            content = FreshInputs(str(number)).text(SHORT_PROMPT_WORDS)
             reply = await endpoint.complete(content, count)
             rates["splitserve"].append(count / reply.total_s)
             text = processor.apply_chat_template(

@@ -12,39 +12,39 @@ from typing import Annotated
 
 import typer
 
-from splitserve.bench.endpoint import Endpoint, Reply
-from splitserve.bench.inputs import Inputs
-from splitserve.bench.processes import ProcessTree
-from splitserve.bench.shares import COSTS
-from splitserve.bench.workloads import SHORT_PROMPT_WORDS, count_template_tokens, together
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, MIB, ServerSettings
+from splitserve.tools.bench.endpoint import Endpoint, TimedReply
+from splitserve.tools.bench.inputs import FreshInputs
+from splitserve.tools.bench.processes import ProcessTree
+from splitserve.tools.bench.shares import COSTS
+from splitserve.tools.bench.workloads import SHORT_PROMPT_WORDS, count_template_tokens, together
 from tests.support.tiny_model import tiny_checkpoint
 
-Load = Callable[[Endpoint, Inputs, int], Awaitable[float]]
+Load = Callable[[Endpoint, FreshInputs, int], Awaitable[float]]
 """Sends a load of the given size, and returns its work in a unit of its own."""
 
 
-def flop(reply: Reply) -> float:
+def flop(reply: TimedReply) -> float:
     return COSTS[DEFAULT_MODEL].flop(reply.usage.prompt_tokens, reply.usage.completion_tokens)
 
 
-async def streams(endpoint: Endpoint, inputs: Inputs, size: int) -> float:
+async def streams(endpoint: Endpoint, inputs: FreshInputs, size: int) -> float:
     prompts = [inputs.text(SHORT_PROMPT_WORDS) for _ in range(size)]
     return sum(map(flop, await together(endpoint, prompts, 32)))
 
 
-async def prompt(endpoint: Endpoint, inputs: Inputs, size: int) -> float:
+async def prompt(endpoint: Endpoint, inputs: FreshInputs, size: int) -> float:
     """Its work grows faster than its length: each token attends to all before it."""
     return flop(await endpoint.complete(inputs.text(size), 1))
 
 
-async def pictures(endpoint: Endpoint, inputs: Inputs, size: int) -> float:
+async def pictures(endpoint: Endpoint, inputs: FreshInputs, size: int) -> float:
     await endpoint.complete([part for _ in range(size) for part in inputs.photo("low")], 1)
     return size
 
 
-async def requests(endpoint: Endpoint, inputs: Inputs, size: int) -> float:
+async def requests(endpoint: Endpoint, inputs: FreshInputs, size: int) -> float:
     """Runs on a tiny model, whose arithmetic cannot hide a cost that grows with each request."""
     for _ in range(size):
         await endpoint.complete(inputs.text(SHORT_PROMPT_WORDS), 2)
@@ -60,7 +60,7 @@ CASES: dict[str, tuple[Load, int]] = {
 
 
 async def grow(name: str, size: int, url: str, model: str, pids: list[int]) -> None:
-    load, inputs, processes = CASES[name][0], Inputs(name), ProcessTree(*pids, pools=True)
+    load, inputs, processes = CASES[name][0], FreshInputs(name), ProcessTree(*pids, pools=True)
     figures = []
     async with Endpoint(url, model) as endpoint:
         await count_template_tokens(endpoint, "warm-up")

@@ -20,8 +20,8 @@ import msgspec
 import typer
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from shared.region import Geometry, Grant, Mapping, Piece, Region
-from splitserve.bench.targets import Spread
+from shared.region import Geometry, Grant, Mapping, Region, RowWrite
+from splitserve.tools.bench.targets import Spread
 
 ROW_BYTES = 576 * 2  # SmolVLM-256M in bfloat16
 BLOCK_ROWS = 64
@@ -32,7 +32,7 @@ def produce(address: str, segment: str, rows: bytes) -> None:
     mapping = Mapping.attach(segment)
 
     def through_region(request: bytes, _: object) -> bytes:
-        mapping.write(Piece(msgspec.msgpack.decode(request, type=Grant), 0, rows))
+        mapping.write(RowWrite(msgspec.msgpack.decode(request, type=Grant), 0, rows))
         return b""
 
     def in_message(*_: object) -> bytes:

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 import torch
 
 from shared import cores
-from shared.ops import PAGE_TOKENS, Activation, Ops, Rows, load_ops
+from shared.model.paging import PAGE_TOKENS
+from shared.ops import Activation, AttentionMetadata, Ops, load_ops
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49280
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64
@@ -65,7 +66,7 @@ def decoder_attention(ops: Ops, dtype: torch.dtype, streams: int, context: int, 
         cache.data.copy_(contents)
     positions = torch.arange(context - new, context).repeat(streams).int()
     slots = torch.arange(streams).repeat_interleave(new).int()
-    rows = Rows(
+    rows = AttentionMetadata(
         torch.randperm(streams * pages).int().view(streams, -1), slots, positions, positions
     )
     q, out = torch.randn(2, streams * new, HEADS * HEAD_DIM)

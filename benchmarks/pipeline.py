@@ -11,12 +11,12 @@ from typing import Any
 
 import typer
 
-from splitserve.bench.report import progress_line
-from splitserve.bench.results import Results, describe_machine
-from splitserve.bench.rounds import Plan, Run, Server
-from splitserve.bench.targets import judge
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.tools.bench.report import progress_line
+from splitserve.tools.bench.results import Results, describe_machine
+from splitserve.tools.bench.rounds import BenchPlan, BenchRun, Server
+from splitserve.tools.bench.targets import judge
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -36,8 +36,8 @@ def main(model: str = DEFAULT_MODEL, rounds: int = 5) -> None:
             )
             servers.append(Server(name, stack.enter_context(launch(settings)).http_url, WORKLOADS))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        plan = Plan(tuple(servers), model, rounds, folder, limits=False)
-        asyncio.run(Run(plan, results).execute())
+        plan = BenchPlan(tuple(servers), model, rounds, folder, limits=False)
+        asyncio.run(BenchRun(plan, results).execute())
     if results.failures:
         raise SystemExit(progress_line(results.failures[0]).plain)
     for row in judge(results):

@@ -9,11 +9,11 @@ import time
 
 import typer
 
+from decoder_service.plan import Sample, StepResult
 from decoder_service.scheduler.blocks import BlockPool
-from decoder_service.scheduler.pages import pages_for
-from decoder_service.scheduler.plan import Sample, StepResult
-from decoder_service.scheduler.scheduler import Limits, Scheduler
+from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import Sequence
+from shared.model.paging import pages_for
 from shared.region import Geometry, Region
 
 VOCABULARY = 49_280
@@ -23,7 +23,7 @@ def step_times_ms(region: Region, running: int, steps: int) -> list[float]:
     """With one step always in flight, as under async scheduling."""
     generator = random.Random(0)
     max_length = 2 * steps + 1024
-    limits = Limits(
+    limits = SchedulerLimits(
         step_tokens=2 * running, sequences=running, kv_pages=running * pages_for(max_length)
     )
     scheduler = Scheduler(limits, BlockPool(1, region.geometry.block_rows, region))

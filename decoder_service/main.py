@@ -5,8 +5,9 @@ import signal
 from collections.abc import Callable
 
 from decoder_service.api import serving
-from decoder_service.engine.engine import Engine
-from shared import heap, telemetry
+from decoder_service.async_engine import AsyncEngine
+from shared import heap
+from shared.telemetry import tracing
 from splitserve.settings import DecoderSettings
 
 
@@ -15,12 +16,12 @@ def run(settings: DecoderSettings, on_listening: Callable[[str, str], None]) -> 
 
     `on_listening` gets the gRPC address and the HTTP URL, before the model is loaded.
     """
-    with telemetry.exporting("decoder"):
+    with tracing.exporting("decoder"):
         asyncio.run(_serve(settings, on_listening))
 
 
 async def _serve(settings: DecoderSettings, on_listening: Callable[[str, str], None]) -> None:
-    engine = Engine(settings)
+    engine = AsyncEngine(settings)
     terminated, stop = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, stop.set)

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from encoder_service.model import Model
-from encoder_service.observer import Observer
-from encoder_service.work import Feed
+from encoder_service.model import EncoderModel
+from encoder_service.observer import EncoderObserver
+from encoder_service.work_queue import Feed
 from shared.device import Copy, Device
-from shared.layout import Layout, MediaItem
+from shared.model.layout import Layout, MediaItem
 from shared.region import Grant, Mapping
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ class UnfitGrantError(Exception):
 class Encoding:
     def __init__(
         self,
-        model: Model,
-        observer: Observer,
+        model: EncoderModel,
+        observer: EncoderObserver,
         item: MediaItem,
         layout: Layout,
         grant: Grant,

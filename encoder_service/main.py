@@ -9,17 +9,19 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import NoReturn
 
-from encoder_service.model import Model
-from encoder_service.observer import Observer
-from encoder_service.profile import Profile
+from encoder_service.api.servicer import EncoderServicer
+from encoder_service.memory_budget import check_memory_budget
+from encoder_service.model import EncoderModel
+from encoder_service.observer import EncoderObserver
+from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
-from encoder_service.servicer import EncoderServicer
-from encoder_service.share import prove_share
-from encoder_service.sleep import Sleep
-from encoder_service.work import WorkQueue
-from shared import heap, listening, rpc, telemetry
-from shared.checkpoint import Checkpoint
-from splitserve.records import State
+from encoder_service.sleep import EncoderSleep
+from encoder_service.work_queue import WorkQueue
+from shared import heap
+from shared.model.checkpoint import Checkpoint
+from shared.serving import listening, rpc
+from shared.telemetry import tracing
+from splitserve.protocol.records import State
 from splitserve.settings import EncoderSettings
 from splitserve.v1 import encoder_pb2_grpc
 
@@ -45,7 +47,7 @@ def run(
         listening.bind(settings.host, settings.http_port, "--http-port").close()
         listening.tls_files(settings)
 
-    async def serve_until_signal(model: Model) -> None:
+    async def serve_until_signal(model: EncoderModel) -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -53,7 +55,7 @@ def run(
             on_listening(*addresses)
             await stop.wait()
 
-    with telemetry.exporting("encoder"):
+    with tracing.exporting("encoder"):
         model = _load(settings)
         with closing(model.device):
             asyncio.run(serve_until_signal(model))
@@ -61,7 +63,7 @@ def run(
 
 @asynccontextmanager
 async def serving(
-    model: Model,
+    model: EncoderModel,
     settings: EncoderSettings,
     on_work: Callable[[bool], None] = lambda finished: None,
     http: bool = False,
@@ -71,9 +73,9 @@ async def serving(
     Without `http` the URL is empty. On exit, open calls get to drain.
     """
     work, regions, draining = WorkQueue(), Regions(), False
-    sleep, profile = Sleep(model, work), Profile(model.device, work)
+    sleep, profile = EncoderSleep(model, work), TowerProfiler(model.device, work)
     model_name = next(iter(settings.served_model_name), settings.model)
-    observer = Observer(model_name, lambda: work.backlog_pieces, lambda: sleep.level)
+    observer = EncoderObserver(model_name, lambda: work.backlog_pieces, lambda: sleep.level)
 
     def state() -> State:
         return "draining" if draining else "sleeping" if sleep.level else "ready"
@@ -84,8 +86,8 @@ async def serving(
     async with AsyncExitStack() as stack:
         url = ""
         if http:
-            from encoder_service.probes import create_app
-            from shared.http_server import serving_http
+            from encoder_service.api.probes import create_app
+            from shared.serving.http_server import serving_http
 
             app = create_app(state, observer.metrics)
             url = await stack.enter_async_context(serving_http(app, settings, settings.http_port))
@@ -105,14 +107,14 @@ async def serving(
                     task.cancel()
 
 
-def _load(settings: EncoderSettings) -> Model:
+def _load(settings: EncoderSettings) -> EncoderModel:
     began = time.monotonic()
     checkpoint = Checkpoint.resolve(settings.model, settings.revision)
     log.info("Loading the encoder of %s.", settings.model)
     heap.begin_loading()
-    model = Model.load(checkpoint, settings)
+    model = EncoderModel.load(checkpoint, settings)
     heap.end_loading()
-    prove_share(model)
+    check_memory_budget(model)
     log.info("Loaded the encoder in %s, in %.1f s.", model.dtype, time.monotonic() - began)
     return model
 

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from encoder_service.families import Adapter, Setup, load_adapter
 from shared import heap
-from shared.checkpoint import Checkpoint
 from shared.device import Copy, Device, open_device, resolve
-from shared.fingerprint import fingerprint
+from shared.model.checkpoint import Checkpoint
+from shared.model.fingerprint import fingerprint
 from shared.ops import Ops, load_ops
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 from splitserve.settings import EncoderSettings
 
 
 @dataclass
-class Model:
+class EncoderModel:
     settings: EncoderSettings
     folder: Path  # of the checkpoint
     digest: str  # likewise

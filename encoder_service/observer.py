@@ -4,18 +4,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from shared import rpc, telemetry
-from shared.layout import MediaItem
+from shared.model.layout import MediaItem
+from shared.serving import rpc
 from shared.telemetry import tracing
+from shared.telemetry.metrics import Metrics
+from shared.telemetry.tracing import Span
 
 _METHODS = ("Describe", "Encode")
 
 
-class Observer:
+class EncoderObserver:
     def __init__(
         self, model_name: str, backlog_pieces: Callable[[], int], sleep_level: Callable[[], int]
     ) -> None:
-        metrics = self.metrics = telemetry.Metrics(model_name)
+        metrics = self.metrics = Metrics(model_name)
         metrics.reading(
             "splitserve_encoder_backlog_pieces", "Pieces still to compute.", backlog_pieces
         )
@@ -34,22 +36,22 @@ class Observer:
         )
         # A rate needs the series from before its first event.
         for method in _METHODS:
-            self._calls.labels(method, telemetry.outcome_of(None))
+            self._calls.labels(method, tracing.outcome_of(None))
         for transport in ("region", "stream"):
             self._sent.labels(transport)
         for stage in ("decode", "tower", "write"):
             self._durations.labels(stage)
 
     @contextmanager
-    def call(self, method: str, context: rpc.Context) -> Iterator[telemetry.Span]:
+    def call(self, method: str, context: rpc.Context) -> Iterator[Span]:
         """Lines that are logged inside, or in a job made inside, carry the request's id."""
         name, headers = f"splitserve.v1.Encoder/{method}", context.invocation_metadata() or ()
-        outcome = telemetry.outcome_of(None)
+        outcome = tracing.outcome_of(None)
         try:
-            with telemetry.serving_span(name, headers, rpc.request_id_of(context)) as span:
+            with tracing.serving_span(name, headers, rpc.request_id_of(context)) as span:
                 yield span
         except BaseException as error:
-            outcome = telemetry.outcome_of(error)
+            outcome = tracing.outcome_of(error)
             raise
         finally:
             self._calls.labels(method, outcome).inc()
@@ -58,10 +60,10 @@ class Observer:
     def queueing(self) -> Iterator[Callable[[], None]]:
         """A span that ends with the block, or at the first call of the function that it yields."""
         with ExitStack() as stack:
-            stack.callback(tracing.start("encoder queue", telemetry.current_span()).end)
+            stack.callback(tracing.start("encoder queue", tracing.current_span()).end)
             yield stack.close
 
-    def decoding(self, item: MediaItem) -> AbstractContextManager[telemetry.Span]:
+    def decoding(self, item: MediaItem) -> AbstractContextManager[Span]:
         attributes: dict[str, str | int] = {
             "splitserve.media.kind": item.kind,
             "splitserve.bytes": len(item.data),
@@ -75,7 +77,7 @@ class Observer:
         self._pieces.inc()
 
     @contextmanager
-    def handing_over(self, transport: str, rows: int, size: int) -> Iterator[telemetry.Span]:
+    def handing_over(self, transport: str, rows: int, size: int) -> Iterator[Span]:
         name = "write blocks" if transport == "region" else "send rows"
         attributes: dict[str, str | int] = {
             "splitserve.rows": rows,
@@ -87,10 +89,8 @@ class Observer:
         self._sent.labels(transport).inc(size)
 
     @contextmanager
-    def _stage(
-        self, stage: str, name: str, attributes: Mapping[str, str | int]
-    ) -> Iterator[telemetry.Span]:
+    def _stage(self, stage: str, name: str, attributes: Mapping[str, str | int]) -> Iterator[Span]:
         began = time.monotonic()
-        with telemetry.span(name, attributes) as span:
+        with tracing.span(name, attributes) as span:
             yield span
         self._durations.labels(stage).observe(time.monotonic() - began)

@@ -3,14 +3,14 @@
 import asyncio
 from functools import partial
 
-from encoder_service.work import WorkQueue
+from encoder_service.work_queue import WorkQueue
 from shared.device import Device, ProfileKind
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 _LONGEST_S = 600.0  # whoever started it may be gone, and a profile grows for as long as it runs
 
 
-class Profile:
+class TowerProfiler:
     """`start` and `stop` must not be cancelled halfway."""
 
     def __init__(self, device: Device, work: WorkQueue) -> None:

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import torch
 
-from encoder_service.model import Model
-from encoder_service.work import WorkQueue
-from splitserve.errors import SplitserveError, UnavailableError
+from encoder_service.model import EncoderModel
+from encoder_service.work_queue import WorkQueue
+from splitserve.protocol.errors import SplitserveError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ class AsleepError(Exception):
         super().__init__("This encoder is sleeping; repeat the handshake.")
 
 
-class Sleep:
+class EncoderSleep:
     """`sleep` and `wake` take turns, and must not be cancelled halfway."""
 
-    def __init__(self, model: Model, work: WorkQueue) -> None:
+    def __init__(self, model: EncoderModel, work: WorkQueue) -> None:
         self.level = 0  # from the moment that a sleep begins until a wake has ended
         self.failure = ""  # of the last wake
         self._model, self._work = model, work

@@ -50,7 +50,7 @@ def allowed() -> int:
     return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
 
 
-class Share:
+class CoreShare:
     """One party's claim on `cores` cores, among all that name the same directory."""
 
     def __init__(self, cores: int, directory: Path = Path("/dev/shm")) -> None:
@@ -112,8 +112,8 @@ class Share:
 
 
 @functools.cache
-def _share() -> Share:
-    return Share(allowed())
+def _share() -> CoreShare:
+    return CoreShare(allowed())
 
 
 def _fixed_threads() -> int | None:

@@ -1,9 +1,11 @@
 """A server for multimodal language models, and its client."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from splitserve.errors import (
+from splitserve.protocol import errors, records
+from splitserve.protocol.errors import (
     AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
@@ -13,7 +15,7 @@ from splitserve.errors import (
     SplitserveError,
     UnavailableError,
 )
-from splitserve.records import (
+from splitserve.protocol.records import (
     Audio,
     EncoderStatus,
     Image,
@@ -69,6 +71,9 @@ __all__ = [
     "join_replies",
     "load_media",
 ]
+
+# Imports and pickles that name these two modules by their released paths.
+sys.modules.update({"splitserve.errors": errors, "splitserve.records": records})
 
 if TYPE_CHECKING:
     from splitserve.client import AsyncClient, Client, load_media

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB = 2**20

@@ -7,22 +7,24 @@ from typing import TYPE_CHECKING
 
 from decoder_service.api.grpc_edge import create_grpc_server
 from decoder_service.api.http_edge import create_app
-from decoder_service.api.intake import Intake
-from shared import rpc
-from shared.http_server import FLUSH_SECONDS, serving_http
+from decoder_service.api.request_reader import RequestReader
+from shared.serving import rpc
+from shared.serving.http_server import FLUSH_SECONDS, serving_http
 from splitserve.settings import DecoderSettings
 
 if TYPE_CHECKING:
-    from decoder_service.engine.engine import Engine
+    from decoder_service.async_engine import AsyncEngine
 
 
 @asynccontextmanager
-async def serving(engine: "Engine", settings: DecoderSettings) -> AsyncIterator[tuple[str, str]]:
+async def serving(
+    engine: "AsyncEngine", settings: DecoderSettings
+) -> AsyncIterator[tuple[str, str]]:
     """Serves on the running loop, and yields the gRPC address and the HTTP URL."""
-    async with aclosing(Intake(settings)) as intake, AsyncExitStack() as http:
-        app = create_app(engine, intake, settings)
+    async with aclosing(RequestReader(settings)) as reader, AsyncExitStack() as http:
+        app = create_app(engine, reader, settings)
         url = await http.enter_async_context(serving_http(app, settings, settings.http_port))
-        grpc_server = create_grpc_server(engine, intake, settings)
+        grpc_server = create_grpc_server(engine, reader, settings)
         address = rpc.listen(grpc_server, settings, settings.grpc_port)
         await grpc_server.start()
         try:

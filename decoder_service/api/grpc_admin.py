@@ -1,4 +1,4 @@
-"""The `Admin` service. `shared.rpc` has checked the key before a call gets here."""
+"""The `Admin` service. `shared.serving.rpc` has checked the key before a call gets here."""
 
 import asyncio
 import logging
@@ -6,15 +6,15 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from decoder_service.api.grpc_call import M, answering, parsed
-from shared import rpc
-from splitserve import wire
-from splitserve.errors import InvalidRequestError
-from splitserve.records import ProfileKind
-from splitserve.strict_json import shorten
+from shared.serving import rpc
+from splitserve.protocol import wire
+from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.records import ProfileKind
+from splitserve.protocol.strict_json import shorten
 from splitserve.v1 import admin_pb2 as pb
 
 if TYPE_CHECKING:
-    from decoder_service.engine.engine import Engine
+    from decoder_service.async_engine import AsyncEngine
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _LARGEST_REQUEST = 4096
 
 
 class Admin:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "AsyncEngine") -> None:
         self._engine = engine
         self._changes: set[asyncio.Task[Any]] = set()
 

@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError, Message
 
 from decoder_service.api.outcomes import CallerLeftError, logged
 from decoder_service.telemetry import Observer
-from shared import rpc
-from shared.request_ids import REQUEST_ID
-from splitserve.errors import InvalidRequestError, SplitserveError
+from shared.serving import rpc
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.request_ids import REQUEST_ID
 
 M = TypeVar("M", bound=Message)
 

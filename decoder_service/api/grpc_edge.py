@@ -9,17 +9,17 @@ import grpc
 
 from decoder_service.api.grpc_admin import Admin
 from decoder_service.api.grpc_call import answering, parsed
-from decoder_service.api.intake import Intake, parse
+from decoder_service.api.request_reader import RequestReader, parse
 from decoder_service.api.value_count import count_values
-from shared import rpc
-from splitserve import wire
-from splitserve.errors import SplitserveError
-from splitserve.records import Reply, Request
+from shared.serving import rpc
+from splitserve.protocol import wire
+from splitserve.protocol.errors import SplitserveError
+from splitserve.protocol.records import Reply, Request
 from splitserve.settings import DecoderSettings
 from splitserve.v1 import inference_pb2 as pb
 
 if TYPE_CHECKING:
-    from decoder_service.engine.engine import Engine
+    from decoder_service.async_engine import AsyncEngine
 
 INFERENCE = "splitserve.v1.Inference"
 ADMIN = "splitserve.v1.Admin"
@@ -28,7 +28,7 @@ _GENERATE, _COUNT_TOKENS = f"{INFERENCE}/Generate", f"{INFERENCE}/CountTokens"
 
 
 def create_grpc_server(
-    engine: "Engine", intake: Intake, settings: DecoderSettings
+    engine: "AsyncEngine", reader: RequestReader, settings: DecoderSettings
 ) -> grpc.aio.Server:
     def is_serving(service: str) -> bool:
         return (engine.not_ready() if service == INFERENCE else engine.unhealthy()) is None
@@ -39,7 +39,7 @@ def create_grpc_server(
             raise error
 
     # Handlers take and give bytes, so that a request is measured before it is parsed.
-    edge, admin = _Inference(engine, intake), Admin(engine)
+    edge, admin = _Inference(engine, reader), Admin(engine)
     unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
     services: dict[str, dict[str, grpc.RpcMethodHandler[bytes, bytes]]] = {
         INFERENCE: {
@@ -63,9 +63,9 @@ def create_grpc_server(
 
 
 class _Inference:
-    def __init__(self, engine: "Engine", intake: Intake) -> None:
+    def __init__(self, engine: "AsyncEngine", reader: RequestReader) -> None:
         self._engine = engine
-        self._intake = intake
+        self._reader = reader
 
     async def generate(self, payload: bytes, context: rpc.Context) -> None:
         async with answering(_GENERATE, context, self._engine.observer) as request_id:
@@ -87,18 +87,18 @@ class _Inference:
             return wire.to_proto(self._engine.model_info(), pb.ModelInfo).SerializeToString()
 
     async def _receive(self, payload: bytes) -> Request:
-        self._intake.check_size(len(payload))
-        return await self._intake.with_media(await parse(self._parse, payload))
+        self._reader.check_size(len(payload))
+        return await self._reader.with_media(await parse(self._parse, payload))
 
     def _parse(self, payload: bytes) -> Request:
-        most, values = self._intake.most_values, 0
+        most, values = self._reader.most_values, 0
         if len(payload) > most:  # a value takes at least one byte
             values = count_values(payload, pb.GenerateRequest, most)
-            self._intake.check_size(0, values)
+            self._reader.check_size(0, values)
         message = parsed(payload, pb.GenerateRequest)
         # These are JSON text, so a character counts as a value.
         values += len(message.chat_template_kwargs) + len(message.mm_processor_kwargs)
-        self._intake.check_size(0, values)
+        self._reader.check_size(0, values)
         return wire.request_from_proto(message)
 
 

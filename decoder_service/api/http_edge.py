@@ -12,20 +12,25 @@ from typing import TYPE_CHECKING
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from decoder_service.api.http_exchange import Exchange
-from decoder_service.api.intake import Intake
+from decoder_service.api.http_exchange import HttpExchange
 from decoder_service.api.outcomes import CallerLeftError, logged
+from decoder_service.api.request_reader import RequestReader
 from decoder_service.telemetry import Observer
-from shared import telemetry
-from shared.access import Keys
-from splitserve import openai_format
-from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError, UnavailableError
-from splitserve.records import Reply, Request
+from shared.serving.access import Keys
+from shared.telemetry.metrics import CONTENT_TYPE
+from splitserve.protocol import openai_format
+from splitserve.protocol.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    SplitserveError,
+    UnavailableError,
+)
+from splitserve.protocol.records import Reply, Request
+from splitserve.protocol.strict_json import shorten
 from splitserve.settings import DecoderSettings
-from splitserve.strict_json import shorten
 
 if TYPE_CHECKING:
-    from decoder_service.engine.engine import Engine
+    from decoder_service.async_engine import AsyncEngine
 
 
 class _NoRouteError(InvalidRequestError):
@@ -36,8 +41,8 @@ class _WrongMethodError(InvalidRequestError):
     http_status = 405
 
 
-def create_app(engine: "Engine", intake: Intake, settings: DecoderSettings) -> ASGIApp:
-    edge = _Edge(engine, intake, settings)
+def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSettings) -> ASGIApp:
+    edge = _Edge(engine, reader, settings)
     keys, observer = Keys(settings), engine.observer
     endpoints = (
         _Endpoint("POST", "/v1/chat/completions", edge.chat, keys, observer),
@@ -53,7 +58,7 @@ def create_app(engine: "Engine", intake: Intake, settings: DecoderSettings) -> A
     async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
         paths = ", ".join(endpoint.path for endpoint in endpoints if "{" not in endpoint.path)
         error = _NoRouteError(f"There is nothing at {shorten(scope['path'])}; try {paths}.")
-        await Exchange(scope, receive, send).refuse(error)
+        await HttpExchange(scope, receive, send).refuse(error)
 
     return Router([Route(endpoint.path, endpoint) for endpoint in endpoints], default=no_route)
 
@@ -62,12 +67,12 @@ def create_app(engine: "Engine", intake: Intake, settings: DecoderSettings) -> A
 class _Endpoint:
     method: str
     path: str
-    handle: Callable[[Exchange], Awaitable[None]]
+    handle: Callable[[HttpExchange], Awaitable[None]]
     keys: Keys | None  # None: open to all
     observer: Observer | None = None  # None: neither traced nor counted, and logged for debugging
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = HttpExchange(scope, receive, send)
         name, request_id = f"{self.method} {self.path}", exchange.request_id
         observed = self.observer and self.observer.call(name, exchange.headers.items(), request_id)
         level = logging.INFO if observed else logging.DEBUG
@@ -87,29 +92,31 @@ class _Endpoint:
 
 
 class _Edge:
-    def __init__(self, engine: "Engine", intake: Intake, settings: DecoderSettings) -> None:
+    def __init__(
+        self, engine: "AsyncEngine", reader: RequestReader, settings: DecoderSettings
+    ) -> None:
         self._engine = engine
-        self._intake = intake
+        self._reader = reader
         self._settings = settings
         self._started = int(time.time())
 
-    async def health(self, exchange: Exchange) -> None:
+    async def health(self, exchange: HttpExchange) -> None:
         if (reason := self._engine.unhealthy()) is not None:
             raise UnavailableError(reason)
         await exchange.answer({"state": self._engine.state})
 
-    async def ready(self, exchange: Exchange) -> None:
+    async def ready(self, exchange: HttpExchange) -> None:
         if (reason := self._engine.not_ready()) is not None:
             raise UnavailableError(reason)
         await exchange.answer({"state": self._engine.state})
 
-    async def metrics(self, exchange: Exchange) -> None:
-        await exchange.send(self._engine.observer.metrics.render(), telemetry.CONTENT_TYPE)
+    async def metrics(self, exchange: HttpExchange) -> None:
+        await exchange.send(self._engine.observer.metrics.render(), CONTENT_TYPE)
 
-    async def models(self, exchange: Exchange) -> None:
+    async def models(self, exchange: HttpExchange) -> None:
         await exchange.answer(openai_format.models_body(self._engine.model_info(), self._started))
 
-    async def model(self, exchange: Exchange) -> None:
+    async def model(self, exchange: HttpExchange) -> None:
         info, name = self._engine.model_info(), exchange.path_params["name"]
         if name not in info.names:
             raise NotFoundError(
@@ -118,28 +125,28 @@ class _Edge:
         models = openai_format.models_body(info, self._started)["data"]
         await exchange.answer(models[info.names.index(name)])
 
-    async def tokenize(self, exchange: Exchange) -> None:
+    async def tokenize(self, exchange: HttpExchange) -> None:
         parser = openai_format.parse_tokenize
-        request = await exchange.read(self._intake, parser, self._settings.ignore_tools)
+        request = await exchange.read(self._reader, parser, self._settings.ignore_tools)
 
         async def count() -> Sequence[int]:
-            return await self._engine.count_tokens(await self._intake.with_media(request))
+            return await self._engine.count_tokens(await self._reader.with_media(request))
 
         ids = await exchange.unless_caller_leaves(count())
         limit = self._engine.model_info().max_model_len
         await exchange.answer({"count": len(ids), "max_model_len": limit, "tokens": ids})
 
-    async def chat(self, exchange: Exchange) -> None:
+    async def chat(self, exchange: HttpExchange) -> None:
         parser = openai_format.parse_chat
-        call = await exchange.read(self._intake, parser, self._settings.ignore_tools)
+        call = await exchange.read(self._reader, parser, self._settings.ignore_tools)
         await self._generate(exchange, call)
 
-    async def completions(self, exchange: Exchange) -> None:
+    async def completions(self, exchange: HttpExchange) -> None:
         parser = openai_format.parse_completion
-        call = await exchange.read(self._intake, parser, self._settings.max_queued_requests)
+        call = await exchange.read(self._reader, parser, self._settings.max_queued_requests)
         await self._generate(exchange, call)
 
-    async def _generate(self, exchange: Exchange, call: openai_format.Call) -> None:
+    async def _generate(self, exchange: HttpExchange, call: openai_format.Call) -> None:
         @cache  # made at the first token, when the model is sure to be loaded
         def writer() -> openai_format.Writer:
             info = self._engine.model_info()
@@ -154,7 +161,7 @@ class _Edge:
         replies: list[list[Reply]] = [[] for _ in call.requests]
 
         async def run(prompt: int, request: Request) -> None:
-            request = await self._intake.with_media(request)
+            request = await self._reader.with_media(request)
             async with aclosing(self._engine.generate(request, exchange.request_id)) as stream:
                 async for reply in stream:
                     if call.stream:

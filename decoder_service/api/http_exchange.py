@@ -8,11 +8,11 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from decoder_service.api.intake import Intake, parse
 from decoder_service.api.outcomes import CallerLeftError
-from shared.request_ids import REQUEST_ID, take_or_make
-from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.openai_format import error_body
+from decoder_service.api.request_reader import RequestReader, parse
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.openai_format import error_body
+from splitserve.protocol.request_ids import REQUEST_ID, take_or_make
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _STREAM_HEADERS = (
 )
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers = Headers(scope=scope)
         self.path_params: dict[str, str] = scope.get("path_params", {})
@@ -36,20 +36,20 @@ class Exchange:
         self._streaming = False
         self._turn = asyncio.Lock()  # each prompt of a list has a task that sends
 
-    async def read(self, intake: Intake, parser: Callable[..., T], *options: object) -> T:
+    async def read(self, reader: RequestReader, parser: Callable[..., T], *options: object) -> T:
         """Reads the body, which is refused as soon as it is known to be too large."""
-        intake.check_size(int(self.headers.get("content-length", 0)))
+        reader.check_size(int(self.headers.get("content-length", 0)))
         if self.headers.get("content-encoding", "identity") != "identity":
             raise InvalidRequestError("Content-Encoding is not supported; send plain JSON.")
         body = bytearray()
         values = 0  # an upper bound: these marks count inside strings too
-        with intake.arrival() as count:
+        with reader.arrival() as count:
             more = True
             while more:
                 chunk, more = await self._next_chunk()
                 count(len(chunk))
                 values += sum(chunk.count(mark) for mark in b",[{" if mark in chunk)
-                intake.check_size(0, values)
+                reader.check_size(0, values)
                 body += chunk
             return await parse(parser, body, *options)
 

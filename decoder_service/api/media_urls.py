@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 import httpx
 
-from splitserve.errors import InvalidRequestError, StartupError
-from splitserve.strict_json import shorten
+from splitserve.protocol.errors import InvalidRequestError, StartupError
+from splitserve.protocol.strict_json import shorten
 
 MAX_REDIRECTS = 5
 

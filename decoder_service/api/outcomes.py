@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from splitserve.errors import SplitserveError
+from splitserve.protocol.errors import SplitserveError
 
 logger = logging.getLogger(__name__)
 

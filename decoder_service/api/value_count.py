@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type; proto3 has no groups, which are the other two

@@ -1,1 +1,1 @@
-"""Turns requests into steps, and steps into replies."""
+"""The step loop, the encodes that it waits for, sleep, and recovery from a lost rank."""

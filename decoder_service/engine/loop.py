@@ -3,19 +3,16 @@
 import asyncio
 from typing import NoReturn
 
-from decoder_service.engine.blame import Blame
-from decoder_service.engine.encoders import Encoders
-from decoder_service.engine.encodes import Encodes
-from decoder_service.engine.generation import Generation
-from decoder_service.engine.pipeline import Pipeline
+from decoder_service.encoder_client import EncoderClient
+from decoder_service.engine.encode_tasks import EncodeTasks
+from decoder_service.engine.request import EngineRequest
 from decoder_service.engine.watchdog import Watchdog
-from decoder_service.scheduler.plan import StepResult
+from decoder_service.executor import Pipeline
+from decoder_service.plan import StepResult
 from decoder_service.scheduler.scheduler import Scheduler, TooLargeError
-from decoder_service.scheduler.sequence import Sequence, Wait
+from decoder_service.scheduler.sequence import Sequence, WaitReason
 from decoder_service.telemetry import Observer
-from splitserve.errors import InvalidRequestError, SplitserveError
-
-CRASHES_BEFORE_FAILURE = 4  # the last two of them with nothing else in flight
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 
 
 class StepLoop:
@@ -25,7 +22,7 @@ class StepLoop:
         self,
         scheduler: Scheduler,
         pipeline: Pipeline,
-        encoders: Encoders | None,
+        encoders: EncoderClient | None,
         segment: str,
         observer: Observer,
         watchdog: Watchdog,
@@ -35,43 +32,40 @@ class StepLoop:
         self.tokens_sampled = 0
         self._pipeline = pipeline
         self._observer = observer
-        self._blame = Blame()
-        self._generations: dict[Sequence, Generation] = {}
-        self._news = asyncio.Event()  # something has changed that may allow a new plan
+        self._requests: dict[Sequence, EngineRequest] = {}
+        self._changed = asyncio.Event()  # something has changed that may allow a new plan
         self._returned = asyncio.Event()  # a step has, or has been lost
         self._paused = False
-        self._encodes = encoders and Encodes(
+        self._encodes = encoders and EncodeTasks(
             scheduler,
             encoders,
             segment,
             observer,
-            self._generations.__getitem__,
+            self._requests.__getitem__,
             self.fail,
             self._wake,
         )
 
-    def add(self, generation: Generation) -> None:
-        if generation.sequences[0] in self._blame:
-            raise _fatal()
-        for sequence in generation.sequences:  # they are alike, so only the first can be refused
+    def add(self, request: EngineRequest) -> None:
+        for sequence in request.sequences:  # they are alike, so only the first can be refused
             try:
                 self.scheduler.add(sequence)
             except TooLargeError as error:
                 raise _refusal(error) from None
-            self._generations[sequence] = generation
+            self._requests[sequence] = request
         self._wake()
 
-    def remove(self, generation: Generation) -> None:
-        for sequence in generation.sequences:
+    def remove(self, request: EngineRequest) -> None:
+        for sequence in request.sequences:
             self._finish(sequence)
 
-    def fail(self, generation: Generation, error: SplitserveError) -> None:
-        generation.fail(error)
-        self.remove(generation)
+    def fail(self, request: EngineRequest, error: SplitserveError) -> None:
+        request.fail(error)
+        self.remove(request)
 
     def fail_all(self, error: SplitserveError) -> None:
-        for generation in set(self._generations.values()):
-            self.fail(generation, error)
+        for request in set(self._requests.values()):
+            self.fail(request, error)
 
     async def run(self) -> NoReturn:
         """Raises PipelineError when a rank is lost."""
@@ -89,16 +83,13 @@ class StepLoop:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def forget_ranks(self) -> None:
-        """After a crash: every sequence will be computed again, from its tokens."""
-        for sequence in self.scheduler.reset():
-            sequence.crashes += 1
-            if sequence.crashes >= CRASHES_BEFORE_FAILURE and not sequence.finished:
-                self._blame.add(sequence)
-                self.fail(self._generations[sequence], _fatal())
+    def forget_ranks(self) -> list[tuple[Sequence, EngineRequest]]:
+        """After a crash all is computed again, from its tokens. Returns what was in flight."""
+        interrupted = [(s, self._requests[s]) for s in self.scheduler.reset()]
         if self._encodes:
             self._encodes.follow_scheduler()  # their grants are void
         self._returned.set()
+        return interrupted
 
     async def pause(self) -> None:
         """Returns with nothing in flight and nothing held. Sequences keep their tokens."""
@@ -119,13 +110,13 @@ class StepLoop:
             await self._encodes.cancel_all()
 
     def _wake(self) -> None:
-        self._news.set()
+        self._changed.set()
         self.watchdog.expect("plan")
 
     async def _feed(self, submitted: asyncio.Semaphore) -> NoReturn:
         scheduler, pipeline = self.scheduler, self._pipeline
         while True:
-            self._news.clear()
+            self._changed.clear()
             self.watchdog.done("plan")
             depth = 0 if self._paused else pipeline.depth
             while scheduler.steps_in_flight < depth and (plan := scheduler.plan()):
@@ -134,7 +125,7 @@ class StepLoop:
                 self.watchdog.expect("result")
             if self._encodes:
                 self._encodes.follow_scheduler()
-            await self._news.wait()
+            await self._changed.wait()
 
     async def _collect(self, submitted: asyncio.Semaphore) -> NoReturn:
         while True:
@@ -156,33 +147,25 @@ class StepLoop:
         self._observer.returned(result, progress)
         self.tokens_sampled += len(progress.samples)
         for sequence, scores in progress.prompt_scores:
-            self._generations[sequence].add_prompt_scores(scores)
+            self._requests[sequence].add_prompt_scores(scores)
         for sequence, sample in progress.samples:
-            if generation := self._generations.get(sequence):  # another choice may have failed it
+            if request := self._requests.get(sequence):  # another choice may have failed it
                 try:
-                    if generation.add_sample(sequence, sample):
+                    if request.add_sample(sequence, sample):
                         self._finish(sequence)
                 except SplitserveError as error:
-                    self.fail(generation, error)
+                    self.fail(request, error)
 
     def _finish(self, sequence: Sequence) -> None:
-        if self._generations.pop(sequence, None):
+        if self._requests.pop(sequence, None):
             self.scheduler.remove(sequence)
             self._wake()
-
-
-def _fatal() -> InvalidRequestError:
-    """Not a server error, which clients would retry."""
-    return InvalidRequestError(
-        f"A worker crashed {CRASHES_BEFORE_FAILURE} times in a row on this request; change it, "
-        "and see the server's log."
-    )
 
 
 def _refusal(error: TooLargeError) -> InvalidRequestError:
     unit, flag = (
         ("region blocks", "--region-size")
-        if error.pool is Wait.REGION
+        if error.pool is WaitReason.REGION
         else ("KV pages", "--kv-cache-tokens")
     )
     return InvalidRequestError(

@@ -4,25 +4,29 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from decoder_service.engine.encoders import Encoders
+from decoder_service.encoder_client import EncoderClient
 from decoder_service.engine.loop import StepLoop
-from decoder_service.engine.pipeline import Pipeline, PipelineError
-from decoder_service.engine.supervisor import Supervisor
-from splitserve.errors import InvalidRequestError, UnavailableError
+from decoder_service.engine.recovery.supervisor import Supervisor
+from decoder_service.executor import Pipeline, PipelineError
+from splitserve.protocol.errors import InvalidRequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 TAGS = ("weights", "kv_cache")
 
 
-class Sleep:
+class SleepController:
     """Calls take turns, and must not be cancelled halfway.
 
     A rank that is lost in its sleep is replaced at the wake: the memory is not ours until then.
     """
 
     def __init__(
-        self, loop: StepLoop, pipeline: Pipeline, encoders: Encoders | None, supervisor: Supervisor
+        self,
+        loop: StepLoop,
+        pipeline: Pipeline,
+        encoders: EncoderClient | None,
+        supervisor: Supervisor,
     ) -> None:
         self.asleep: tuple[str, ...] = ()  # the tags that have yet to wake
         self._loop = loop

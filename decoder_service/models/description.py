@@ -5,9 +5,9 @@ import msgspec
 from decoder_service.models import options
 from decoder_service.models.families import FAMILIES, TEXT_MODELS, Config, Family
 from decoder_service.models.spec import ModelSpec
-from shared import activations
-from shared.checkpoint import Checkpoint
-from splitserve.errors import StartupError
+from shared.model import activations
+from shared.model.checkpoint import Checkpoint
+from splitserve.protocol.errors import StartupError
 
 _EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_embeddings"
 

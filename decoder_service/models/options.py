@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from decoder_service.models.families import Config, TextModel
 from decoder_service.models.spec import Rope
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 # Each with the value that turns it off.
 _UNIMPLEMENTED: Config = {

@@ -5,7 +5,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from decoder_service.models.spec import ModelSpec
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 
 class Split(Struct, frozen=True):

@@ -13,7 +13,7 @@ from torch import Tensor
 from decoder_service.models.shard import Shard, Split
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import Weights
-from shared.ops import KVCache, Ops, Rows, Weight
+from shared.ops import AttentionMetadata, KVCache, Ops, Weight
 
 Gather = Callable[[Tensor, Split], None]
 
@@ -33,7 +33,7 @@ class Transformer:
         shard: Shard,
         weights: Weights,
         caches: list[KVCache],
-        rows: Rows,
+        rows: AttentionMetadata,
         angles: Tensor,  # as `Rotary` fills them
         ops: Ops,
         gather: Gather,
@@ -139,7 +139,7 @@ class Transformer:
         own_gated = gated[:, self._mlp_columns.own]
         q, k, v = qkv.split(self._qkv_widths, dim=1)
         angles = [pair.unbind(1) for pair in self._angles[:count].unbind(1)]
-        rows = Rows(
+        rows = AttentionMetadata(
             self._rows.page_table,
             self._rows.slots[:count],
             self._rows.positions[:count],

@@ -9,9 +9,9 @@ from torch import Tensor
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from shared import heap
-from shared.checkpoint import Checkpoint
+from shared.model.checkpoint import Checkpoint
 from shared.ops import Ops, Weight
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,15 +12,15 @@ from operator import attrgetter
 
 from decoder_service.scheduler.blocks import BlockPool, Item
 from decoder_service.scheduler.events import Events
-from decoder_service.scheduler.pages import PagePool, pages_for
-from decoder_service.scheduler.plan import PAGE_TOKENS
-from decoder_service.scheduler.sequence import Sequence, Wait
+from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.sequence import Sequence, WaitReason
+from shared.model.paging import PAGE_TOKENS, pages_for
 
 _ORDER = attrgetter("order")
-_HOLDINGS: dict[Wait, Callable[[Sequence], int]] = {
-    Wait.SLOT: lambda sequence: 1,
-    Wait.KV_CACHE: lambda sequence: len(sequence.pages),
-    Wait.REGION: lambda sequence: sum(len(item.blocks) for item in sequence.holds),
+_USAGE: dict[WaitReason, Callable[[Sequence], int]] = {
+    WaitReason.SLOT: lambda sequence: 1,
+    WaitReason.KV_CACHE: lambda sequence: len(sequence.pages),
+    WaitReason.REGION: lambda sequence: sum(len(item.blocks) for item in sequence.held_items),
 }
 
 
@@ -36,7 +36,9 @@ class Admission:
         self._events = events
         self._free_slots = list(reversed(range(slots)))
         self._arrivals = count()
-        self._blocked_on = Wait.SLOT  # what the sequences behind the last one examined wait for
+        self._blocked_on = (
+            WaitReason.SLOT
+        )  # what the sequences behind the last one examined wait for
         self._changed = False  # whether examining the queue again could admit anyone
 
     def add(self, sequence: Sequence) -> None:
@@ -52,13 +54,13 @@ class Admission:
         if sequence.slot < 0:
             _delete(self.waiting, sequence)
         else:
-            self._dismiss(sequence)
+            self._release_when_idle(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        if not sequence.leaving:
+        if not sequence.releasing:
             self.preemptions += 1
             self._events.preempted(sequence)
-            self._dismiss(sequence)
+            self._release_when_idle(sequence)
 
     def grow(self) -> None:
         """Gives a page to each running sequence that has filled its last one."""
@@ -66,7 +68,7 @@ class Admission:
             while sequence.slot >= 0 and sequence.needs_page():
                 if self.pages.available():
                     sequence.pages += self.pages.take(1)
-                elif not self._take_back(sequence, {Wait.KV_CACHE: 1}):
+                elif not self._preempt_for(sequence, {WaitReason.KV_CACHE: 1}):
                     break
 
     def admit(self) -> None:
@@ -83,9 +85,9 @@ class Admission:
             items = {p.key: p.rows for p in sequence.media if p.end > reused}
             if not (items and region_blocked):
                 shortfalls = self._shortfalls(sequence, found, items)
-                if shortfalls and self._take_back(sequence, shortfalls):
+                if shortfalls and self._preempt_for(sequence, shortfalls):
                     continue
-                if shortfalls.keys() - {Wait.REGION}:  # everyone behind needs these too
+                if shortfalls.keys() - {WaitReason.REGION}:  # everyone behind needs these too
                     self._blocked_on = next(iter(shortfalls))
                     self._events.blocked(sequence, self._blocked_on)
                     sequence.wait = None
@@ -94,15 +96,15 @@ class Admission:
                     self._start(sequence, found, held)
                     continue
             region_blocked = True
-            sequence.wait = Wait.REGION
-            self._events.blocked(sequence, Wait.REGION)
+            sequence.wait = WaitReason.REGION
+            self._events.blocked(sequence, WaitReason.REGION)
             index += 1
 
-    def settle(self, sequence: Sequence) -> None:
+    def release_unused(self, sequence: Sequence) -> None:
         """Lets go of what a sequence no longer needs, now that one of its steps has returned."""
-        for item in [item for item, end in sequence.holds.items() if end <= sequence.settled]:
-            self._release_hold(sequence, item)
-        if sequence.leaving and not sequence.in_flight:
+        for item in [item for item, end in sequence.held_items.items() if end <= sequence.computed]:
+            self._release_item(sequence, item)
+        if sequence.releasing and not sequence.in_flight:
             self._release(sequence)
 
     def retry_quarantined(self) -> None:
@@ -119,34 +121,34 @@ class Admission:
         self.closes.clear()
         self.drops.clear()
 
-    def waits(self) -> Counter[Wait]:
+    def waits(self) -> Counter[WaitReason]:
         waits = Counter(sequence.wait or self._blocked_on for sequence in self.waiting)
         for sequence in self.running:
             if sequence.runs and not sequence.in_flight and not sequence.computable():
-                waits[Wait.ENCODER] += 1
+                waits[WaitReason.ENCODER] += 1
         return waits
 
     def _shortfalls(
         self, sequence: Sequence, found: list[int], items: dict[bytes, int]
-    ) -> dict[Wait, int]:
+    ) -> dict[WaitReason, int]:
         new_pages = pages_for(len(sequence.tokens)) - len(found)
         shortfalls = {
-            Wait.SLOT: 1 - len(self._free_slots),
-            Wait.KV_CACHE: new_pages - self.pages.available(besides=found),
-            Wait.REGION: self.blocks.shortfall(items),
+            WaitReason.SLOT: 1 - len(self._free_slots),
+            WaitReason.KV_CACHE: new_pages - self.pages.available(besides=found),
+            WaitReason.REGION: self.blocks.shortfall(items),
         }
         return {pool: lacking for pool, lacking in shortfalls.items() if lacking > 0}
 
-    def _take_back(self, sequence: Sequence, shortfalls: dict[Wait, int]) -> bool:
+    def _preempt_for(self, sequence: Sequence, shortfalls: dict[WaitReason, int]) -> bool:
         """Preempts later sequences, last first, if that can cover every shortfall.
 
         Returns whether anything came free at once. What is shared counts for each of its holders,
         so it may take more than one round.
         """
-        victims = [s for s in self.running if s.leaving]
-        later = [s for s in reversed(self.running) if s.order > sequence.order and not s.leaving]
+        victims = [s for s in self.running if s.releasing]
+        later = [s for s in reversed(self.running) if s.order > sequence.order and not s.releasing]
         for pool, lacking in shortfalls.items():
-            holding = _HOLDINGS[pool]
+            holding = _USAGE[pool]
             lacking -= sum(map(holding, victims))
             for candidate in later:
                 if lacking > 0 and holding(candidate) and candidate not in victims:
@@ -162,38 +164,38 @@ class Admission:
         reused = len(found) * PAGE_TOKENS
         sequence.slot = self._free_slots.pop()
         sequence.pages = self.pages.take(pages_for(len(sequence.tokens)) - len(found), found)
-        sequence.settled = sequence.planned = reused
+        sequence.computed = sequence.planned = reused
         sequence.pages_published = len(found)
         if len(sequence.tokens) == sequence.prompt_length:
             sequence.cached_tokens = reused
         needed = [(p, items[p.key]) for p in sequence.media if p.end > reused]
-        sequence.holds = {item: placement.end for placement, item in needed}
+        sequence.held_items = {item: placement.end for placement, item in needed}
         sequence.runs = deque((r, item) for p, item in needed for r in p.runs if r.end > reused)
         sequence.wait = None
         _delete(self.waiting, sequence)
         insort(self.running, sequence, key=_ORDER)
         self._events.admitted(sequence)
 
-    def _dismiss(self, sequence: Sequence) -> None:
-        sequence.leaving = True
+    def _release_when_idle(self, sequence: Sequence) -> None:
+        sequence.releasing = True
         if not sequence.in_flight:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        for item in list(sequence.holds):
-            self._release_hold(sequence, item)
+        for item in list(sequence.held_items):
+            self._release_item(sequence, item)
         self.pages.release(sequence.pages)
         if sequence.opened_length:
             self.closes.append(sequence.slot)
         self._free_slots.append(sequence.slot)
         _delete(self.running, sequence)
-        sequence.vacate()
+        sequence.reset()
         self._changed = True
         if not sequence.finished:
             self._enqueue(sequence)
 
-    def _release_hold(self, sequence: Sequence, item: Item) -> None:
-        del sequence.holds[item]
+    def _release_item(self, sequence: Sequence, item: Item) -> None:
+        del sequence.held_items[item]
         self.blocks.release(item)
         if item.loaded and not item.holders:
             item.loaded = False

@@ -3,12 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from decoder_service.scheduler.plan import PAGE_TOKENS
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
 
 class PagePool:
     """Each page is free, held by one or more sequences, or cached: published and held by none."""

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from decoder_service.scheduler.admission import Admission
-from decoder_service.scheduler.blocks import BlockPool, Item
-from decoder_service.scheduler.events import Events
-from decoder_service.scheduler.pages import PagePool, pages_for
-from decoder_service.scheduler.plan import (
-    PAGE_TOKENS,
+from decoder_service.plan import (
     Chunk,
     Load,
-    Open,
+    NewSequence,
     Plan,
     PromptScores,
     Sample,
     StepResult,
 )
-from decoder_service.scheduler.sequence import Sequence, Wait
+from decoder_service.scheduler.admission import Admission
+from decoder_service.scheduler.blocks import BlockPool, Item
+from decoder_service.scheduler.events import Events
+from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.sequence import Sequence, WaitReason
+from shared.model.paging import PAGE_TOKENS, pages_for
 
 # After this many crashes a sequence runs alone until its next token, so that the next crash has
 # one suspect.
@@ -29,22 +29,22 @@ CRASHES_BEFORE_ISOLATION = 2
 class TooLargeError(Exception):
     """A sequence could not run even with a pool to itself."""
 
-    def __init__(self, pool: Wait, needed: int, total: int) -> None:
+    def __init__(self, pool: WaitReason, needed: int, total: int) -> None:
         super().__init__(f"needs {needed} of the {total} units of {pool}")
         self.pool, self.needed, self.total = pool, needed, total
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class SchedulerLimits(Struct, frozen=True, kw_only=True):
     step_tokens: int
     sequences: int
     kv_pages: int
     prefix_cache: bool = True
-    spread: int = 1  # how many consecutive steps share out the running sequences
-    # The most prompt tokens in a step that streams wait for, though at least one for each sequence.
-    beside_streams: int | None = None
+    microbatches: int = 1  # how many consecutive steps share out the running sequences
+    # The most prompt tokens in a step that includes decoding requests; at least one per sequence.
+    mixed_prefill_tokens: int | None = None
 
 
-class Progress(Struct, frozen=True):
+class StepOutput(Struct, frozen=True):
     """What a step yielded for the sequences that still want it."""
 
     prompt_scores: list[tuple[Sequence, PromptScores]]
@@ -54,7 +54,9 @@ class Progress(Struct, frozen=True):
 class Scheduler:
     """Plans may be made ahead of results, which must then come back in the same order."""
 
-    def __init__(self, limits: Limits, blocks: BlockPool, events: Events | None = None) -> None:
+    def __init__(
+        self, limits: SchedulerLimits, blocks: BlockPool, events: Events | None = None
+    ) -> None:
         self.blocks = blocks
         self._limits = limits
         self._admission = Admission(
@@ -79,20 +81,20 @@ class Scheduler:
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
-    def waits(self) -> Counter[Wait]:
+    def waits(self) -> Counter[WaitReason]:
         return self._admission.waits()
 
     def holders(self, item: Item) -> list[Sequence]:
-        return [s for s in self.running if item in s.holds and not s.finished]
+        return [s for s in self.running if item in s.held_items and not s.finished]
 
     def add(self, sequence: Sequence) -> None:
         item_rows = {placement.key: placement.rows for placement in sequence.media}
         blocks = sum(map(self.blocks.blocks_for, item_rows.values()))
         if blocks > self.blocks.total:
-            raise TooLargeError(Wait.REGION, blocks, self.blocks.total)
+            raise TooLargeError(WaitReason.REGION, blocks, self.blocks.total)
         pages = pages_for(sequence.max_length - 1)  # the last token is never an input
         if pages > self.pages.total:
-            raise TooLargeError(Wait.KV_CACHE, pages, self.pages.total)
+            raise TooLargeError(WaitReason.KV_CACHE, pages, self.pages.total)
         self._admission.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -141,19 +143,19 @@ class Scheduler:
         self._in_flight.append((plan, [sequence for sequence, _ in chosen]))
         return plan
 
-    def complete(self, result: StepResult) -> Progress:
+    def complete(self, result: StepResult) -> StepOutput:
         """Takes in the result of the oldest step in flight."""
         plan, sequences = self._in_flight.popleft()
         assert result.step == plan.step, f"step {result.step} returned before {plan.step}"
         scores = {scored.slot: scored for scored in result.prompt_scores}
         samples = iter(result.samples)
-        progress, publishes = Progress([], []), self._limits.prefix_cache
+        progress, publishes = StepOutput([], []), self._limits.prefix_cache
         for sequence, chunk in zip(sequences, plan.chunks, strict=True):
             sequence.in_flight -= 1
             sequence.pending -= chunk.samples
             sample = next(samples) if chunk.samples else None
             if not sequence.finished:
-                sequence.settled = chunk.start + chunk.count
+                sequence.computed = chunk.start + chunk.count
                 if chunk.slot in scores:
                     progress.prompt_scores.append((sequence, scores[chunk.slot]))
                 if sample is not None:
@@ -161,10 +163,10 @@ class Scheduler:
                     sequence.crashes = 0
                     progress.samples.append((sequence, sample))
                 # Asked here too, since a call for each sequence would cost more than the work.
-                if publishes and sequence.pages_published < sequence.settled // PAGE_TOKENS:
+                if publishes and sequence.pages_published < sequence.computed // PAGE_TOKENS:
                     self._publish(sequence)
-            if sequence.holds or sequence.leaving:
-                self._admission.settle(sequence)
+            if sequence.held_items or sequence.releasing:
+                self._admission.release_unused(sequence)
         return progress
 
     def _choose(self) -> list[tuple[Sequence, int]]:
@@ -174,7 +176,7 @@ class Scheduler:
         if suspect := _first_suspect(running):
             alone = suspect.in_flight == len(self._in_flight)
             return [entry for entry in ready if entry[0] is suspect and alone]
-        share = min(-(-len(ready) // self._limits.spread), self._limits.step_tokens)
+        share = min(-(-len(ready) // self._limits.microbatches), self._limits.step_tokens)
         if share < len(ready):
             ready.sort(key=lambda entry: entry[0].last_step)
             ready = sorted(ready[:share], key=lambda entry: entry[0].order)
@@ -186,7 +188,7 @@ class Scheduler:
         One run that cannot be cut may overdraw the budget. Any other then waits for a later step.
         """
         spare = self._limits.step_tokens - len(chosen)
-        most = self._limits.beside_streams
+        most = self._limits.mixed_prefill_tokens
         if most is not None and any(n == 1 and s.planned >= s.prompt_length for s, n in chosen):
             spare = min(spare, max(most, len(chosen)))
         shares = []
@@ -222,14 +224,14 @@ class Scheduler:
         return Chunk(sequence.slot, start, count, samples, token, new_pages, tuple(rows))
 
     def _publish(self, sequence: Sequence) -> None:
-        while (index := sequence.pages_published) < sequence.settled // PAGE_TOKENS:
+        while (index := sequence.pages_published) < sequence.computed // PAGE_TOKENS:
             self.pages.publish(sequence.pages[index], sequence.page_key(index))
             sequence.pages_published += 1
 
 
-def _open(sequence: Sequence) -> Open:
+def _open(sequence: Sequence) -> NewSequence:
     sequence.opened_length = len(sequence.tokens)
-    return Open(
+    return NewSequence(
         sequence.slot,
         tuple(sequence.tokens),
         sequence.prompt_length,

@@ -8,12 +8,13 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
+from decoder_service.plan import EmbeddingRows, SamplerSpec
 from decoder_service.scheduler.blocks import Item
 from decoder_service.scheduler.pages import PagePool
-from decoder_service.scheduler.plan import PAGE_TOKENS, Rows, SamplerSpec
+from shared.model.paging import PAGE_TOKENS
 
 
-class Wait(StrEnum):
+class WaitReason(StrEnum):
     """What keeps a sequence from running."""
 
     SLOT = "slot"
@@ -54,7 +55,7 @@ class Placement(Struct, frozen=True):
 class Sequence:
     """The scheduler counts positions, and has no phases:
 
-        0 ........ settled ........ planned ........ len(tokens) + pending
+        0 ........ computed ....... planned ........ len(tokens) + pending
           in KV          in flight         wanted
 
     A prefix hit starts the first two above zero, and a preemption sets them back.
@@ -74,20 +75,20 @@ class Sequence:
     cached_tokens: int = 0  # the prefix hit that its first token was computed from
     crashes: int = 0  # of the pipeline with this sequence in flight, since its last new token
     finished: bool = False
-    wait: Wait | None = None
+    wait: WaitReason | None = None
 
     # What it holds while it is admitted.
     slot: int = -1
     pages: list[int] = field(default_factory=list)
-    holds: dict[Item, int] = field(default_factory=dict)  # until this position is settled
+    held_items: dict[Item, int] = field(default_factory=dict)  # until this position is computed
     runs: deque[tuple[Run, Item]] = field(default_factory=deque)  # those not wholly planned
 
-    settled: int = 0
+    computed: int = 0
     planned: int = 0
     pending: int = 0  # tokens that steps in flight will sample
     in_flight: int = 0  # steps
     last_step: int = 0
-    leaving: bool = False  # preempted or finished; it holds on until its steps return
+    releasing: bool = False  # preempted or finished; it holds on until its steps return
     opened_length: int = 0  # the tokens that `Open` gave the ranks; 0 before its first chunk
     pages_sent: int = 0
     pages_published: int = 0
@@ -96,19 +97,19 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
-    def vacate(self) -> None:
+    def reset(self) -> None:
         """Forgets its place in the engine. Its tokens stay, so it can be admitted again."""
         self.slot = -1
         self.pages = []
         self.runs.clear()
-        self.leaving = False
-        self.settled = self.planned = self.pending = self.in_flight = 0
+        self.releasing = False
+        self.computed = self.planned = self.pending = self.in_flight = 0
         self.opened_length = self.pages_sent = self.pages_published = 0
 
     def computable(self) -> int:
         """How many positions could be planned now."""
         wanted = len(self.tokens) + self.pending
-        if self.leaving or wanted >= self.max_length:
+        if self.releasing or wanted >= self.max_length:
             return 0
         room = len(self.pages) * PAGE_TOKENS
         if not self.runs and wanted <= room:  # as for nearly every stream, at half the cost
@@ -134,18 +135,20 @@ class Sequence:
     def needs_page(self) -> bool:
         return (
             self.planned == len(self.pages) * PAGE_TOKENS
-            and not self.leaving
+            and not self.releasing
             and self.planned < len(self.tokens) + self.pending < self.max_length
         )
 
-    def take_rows(self, start: int, end: int) -> list[tuple[Rows, Item]]:
+    def take_rows(self, start: int, end: int) -> list[tuple[EmbeddingRows, Item]]:
         """The embedding rows for positions `start` to `end`, which are being planned."""
         taken = []
         while self.runs and self.runs[0][0].position < end:
             run, item = self.runs[0]
             first = max(start, run.position)
             first_row = run.first_row + first - run.position
-            taken.append((Rows(item.id, first_row, first, min(end, run.end) - first), item))
+            taken.append(
+                (EmbeddingRows(item.id, first_row, first, min(end, run.end) - first), item)
+            )
             if run.end > end:
                 break
             self.runs.popleft()

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import get_args
 
-from decoder_service.scheduler.sequence import Wait
+from decoder_service.scheduler.sequence import WaitReason
 from decoder_service.telemetry.timeline import PROVIDER, Source, Timeline
-from shared.telemetry import Metrics
-from shared.telemetry.metrics import Reading
+from shared.telemetry.metrics import Metrics, Reading
 from shared.telemetry.tracing import CANCELLED, OK
-from splitserve.errors import SplitserveError
-from splitserve.records import FinishReason, PoolStatus, State, Status
+from splitserve.protocol.errors import SplitserveError
+from splitserve.protocol.records import FinishReason, PoolStatus, State, Status
 
 # The boundaries that the gen_ai conventions advise, and more: below for a GPU, above for a CPU.
 _FIRST_TOKEN_S = (
@@ -127,7 +126,7 @@ def report_status(metrics: Metrics, status: Callable[[], Status]) -> None:
     add(
         "requests_waiting",
         "Choices that wait, by what for.",
-        lambda now: {(wait.value,): now.waiting.get(wait.value, 0) for wait in Wait},
+        lambda now: {(wait.value,): now.waiting.get(wait.value, 0) for wait in WaitReason},
         "reason",
     )
     add("kv_cache_pages", "KV pages by state.", lambda now: _states(now.kv_cache), "state")

@@ -3,30 +3,27 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from decoder_service.plan import Plan, StepResult
 from decoder_service.scheduler.blocks import Item
 from decoder_service.scheduler.events import Events
-from decoder_service.scheduler.plan import Plan, StepResult
-from decoder_service.scheduler.scheduler import Progress
-from decoder_service.scheduler.sequence import Sequence, Wait
+from decoder_service.scheduler.scheduler import StepOutput
+from decoder_service.scheduler.sequence import Sequence, WaitReason
 from decoder_service.telemetry.instruments import Instruments, report_status
-from decoder_service.telemetry.timeline import Source, Timeline
-from shared import logs, telemetry
-from shared.telemetry import Span
-from splitserve.records import Request, Status
-
-if TYPE_CHECKING:
-    from decoder_service.engine.generation import Generation
+from decoder_service.telemetry.timeline import ObservedRequest, Source, Timeline
+from shared.telemetry import logs, tracing
+from shared.telemetry.metrics import Metrics
+from shared.telemetry.tracing import Span
+from splitserve.protocol.records import Request, Status
 
 
 class Observer(Events):
     """Once every open request has its first token, a step costs it one addition."""
 
     def __init__(self, model_name: str, status: Callable[[], Status]) -> None:
-        self.metrics = telemetry.Metrics(model_name)
+        self.metrics = Metrics(model_name)
         self._model_name = model_name
         self._instruments = Instruments(self.metrics, model_name)
         self._timelines: dict[Sequence, Timeline] = {}
@@ -50,7 +47,7 @@ class Observer(Events):
         self, name: str, headers: Iterable[tuple[str, object]], request_id: str
     ) -> Iterator[None]:
         """One inference call. It may hold several requests, or be refused before the first."""
-        with telemetry.serving_span(name, headers, request_id), _ending(self._count_call):
+        with tracing.serving_span(name, headers, request_id), _ending(self._count_call):
             yield
 
     @contextmanager
@@ -59,7 +56,7 @@ class Observer(Events):
         with _ending(lambda outcome: self._end(timeline, outcome)):
             yield timeline
 
-    def queued(self, timeline: Timeline, generation: "Generation") -> None:
+    def queued(self, timeline: Timeline, generation: ObservedRequest) -> None:
         timeline.queued(generation)
         self._timelines.update(dict.fromkeys(generation.sequences, timeline))
 
@@ -71,7 +68,7 @@ class Observer(Events):
         size = {"splitserve.rows": item.rows, "splitserve.blocks": len(item.blocks)}
         began = time.monotonic()
         parent, ids = (owner.span, owner.ids) if owner else (None, {})  # all may have left by now
-        with logs.tagged(ids), telemetry.span("encode", size, parent) as span:
+        with logs.tagged(ids), tracing.span("encode", size, parent) as span:
             for timeline in timelines:
                 if timeline is not owner:
                     _link(timeline, span)
@@ -94,7 +91,7 @@ class Observer(Events):
                 timed = True
         return replace(plan, timed=True) if timed else plan
 
-    def returned(self, result: StepResult, progress: Progress) -> None:
+    def returned(self, result: StepResult, progress: StepOutput) -> None:
         self._generated += len(progress.samples)
         if not self._prefilling:
             return
@@ -110,18 +107,18 @@ class Observer(Events):
 
     # From the scheduler.
 
-    def blocked(self, sequence: Sequence, pool: Wait) -> None:
+    def blocked(self, sequence: Sequence, pool: WaitReason) -> None:
         self._timelines[sequence].blocked(pool)
 
     def admitted(self, sequence: Sequence) -> None:
         timeline = self._timelines[sequence]
         if sequence.sampler.choice:
             return
-        for item in sequence.holds:
+        for item in sequence.held_items:
             if (encode := self._encodes.get(item)) is not None:
                 _link(timeline, encode)
         if "prefill" in timeline.began:
-            timeline.span.add_event("resumed", {"splitserve.tokens": sequence.settled})
+            timeline.span.add_event("resumed", {"splitserve.tokens": sequence.computed})
             return
         sources = _sources(sequence)
         for source in sources:
@@ -140,7 +137,10 @@ class Observer(Events):
         self._timelines[sequence].choice_ended()
 
     def _mark(self, sequence: Sequence, name: str) -> None:
-        lost = {"splitserve.choice": sequence.sampler.choice, "splitserve.tokens": sequence.settled}
+        lost = {
+            "splitserve.choice": sequence.sampler.choice,
+            "splitserve.tokens": sequence.computed,
+        }
         self._timelines[sequence].span.add_event(name, lost)
 
     def _count_call(self, outcome: str) -> None:
@@ -165,9 +165,9 @@ def _ending(report: Callable[[str], None]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        report(telemetry.outcome_of(error))
+        report(tracing.outcome_of(error))
         raise
-    report(telemetry.outcome_of(None))
+    report(tracing.outcome_of(None))
 
 
 def _link(timeline: Timeline, encode: Span) -> None:
@@ -178,8 +178,8 @@ def _link(timeline: Timeline, encode: Span) -> None:
 def _sources(sequence: Sequence) -> list[Source]:
     """Where each distinct item of a sequence that was just admitted gets its rows."""
     distinct = len({placement.key for placement in sequence.media})
-    sources: list[Source] = ["prefix_cache"] * (distinct - len(sequence.holds))
-    for item in sequence.holds:
+    sources: list[Source] = ["prefix_cache"] * (distinct - len(sequence.held_items))
+    for item in sequence.held_items:
         if item.ready_rows == item.rows:
             sources.append("region_cache")
         else:

@@ -12,17 +12,14 @@ The phases follow the first choice. No step after its first token leaves a span.
 
 import time
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
-from decoder_service.scheduler.plan import Chunk, Timing
-from decoder_service.scheduler.sequence import Sequence, Wait
-from shared import logs
-from shared.telemetry import Span, tracing
-from shared.telemetry.tracing import Rank
-from splitserve.records import Request
-
-if TYPE_CHECKING:
-    from decoder_service.engine.generation import Generation
+from decoder_service.plan import Chunk, Timing
+from decoder_service.scheduler.sequence import Sequence, WaitReason
+from shared.telemetry import logs, tracing
+from shared.telemetry.rank_id import RankId
+from shared.telemetry.tracing import Span
+from splitserve.protocol.records import FinishReason, Request, Usage
 
 PROVIDER = "splitserve"
 
@@ -32,10 +29,18 @@ Source = Literal["encoder", "shared_encode", "region_cache", "prefix_cache"]
 _SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty", "seed")
 
 
+class ObservedRequest(Protocol):
+    sequences: list[Sequence]
+    finish_reasons: dict[int, FinishReason]  # by choice
+
+    @property
+    def usage(self) -> Usage: ...
+
+
 class Timeline:
     def __init__(self, request: Request, model_name: str) -> None:
         self.operation = "chat" if request.messages else "text_completion"
-        self.generation: Generation | None = None
+        self.generation: ObservedRequest | None = None
         self.ids = logs.ids()
         self.began: dict[Phase, float] = {}  # these two on the monotonic clock
         self.ended = 0.0
@@ -60,22 +65,22 @@ class Timeline:
         """Calls to an encoder that are made in the block belong to this request."""
         return tracing.current(self._phase)
 
-    def queued(self, generation: "Generation") -> None:
+    def queued(self, generation: ObservedRequest) -> None:
         self.generation = generation
         self._enter("queue")
 
-    def blocked(self, pool: Wait) -> None:
+    def blocked(self, pool: WaitReason) -> None:
         if "prefill" not in self.began:
             self._phase.set_attribute("splitserve.waited_for", pool.value)
-            if pool is Wait.REGION:
+            if pool is WaitReason.REGION:
                 self._blocked_ns = self._blocked_ns or time.time_ns()
 
     def admitted(self, sequence: Sequence, sources: list[Source]) -> None:
-        if sequence.holds:
-            blocks = {"splitserve.blocks": sum(len(item.blocks) for item in sequence.holds)}
+        if sequence.held_items:
+            blocks = {"splitserve.blocks": sum(len(item.blocks) for item in sequence.held_items)}
             tracing.start("wait for blocks", self._phase, blocks, self._blocked_ns).end()
-        if sequence.settled:
-            self.span.add_event("prefix cache hit", {"splitserve.tokens": sequence.settled})
+        if sequence.computed:
+            self.span.add_event("prefix cache hit", {"splitserve.tokens": sequence.computed})
         if hits := sources.count("region_cache"):
             self.span.add_event("region cache hit", {"splitserve.items": hits})
         self._enter("prefill")
@@ -84,7 +89,7 @@ class Timeline:
         items = {rows.item for rows in chunk.rows}
         size = {"splitserve.position": chunk.start, "splitserve.tokens": chunk.count}
         for timing in timings:
-            rank = Rank(timing.stage, timing.tensor_rank, timing.pid)
+            rank = RankId(timing.stage, timing.tensor_rank, timing.pid)
             own = [entry for entry in timing.loaded if entry[0] in items]
             if timing.load and own:
                 copied = {
@@ -117,10 +122,10 @@ class Timeline:
         self.began[phase] = time.monotonic()
         self._phase = tracing.start(phase, self.span)
 
-    def _record(self, name: str, rank: Rank, ns: tuple[int, int], counts: dict[str, int]) -> None:
+    def _record(self, name: str, rank: RankId, ns: tuple[int, int], counts: dict[str, int]) -> None:
         tracing.start(name, self._phase, counts, ns[0], rank).end(ns[1])
 
-    def _describe(self, generation: "Generation") -> None:
+    def _describe(self, generation: ObservedRequest) -> None:
         first, usage = generation.sequences[0], generation.usage
         self.span.set_attributes(
             {f"gen_ai.request.{name}": getattr(first.sampler, name) for name in _SAMPLING}

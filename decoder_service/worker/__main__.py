@@ -15,10 +15,11 @@ from decoder_service.worker.messages import (
     RANK_HEADER,
     SERVICE,
     Command,
+    RankConfig,
     Report,
-    Start,
 )
-from shared import heap, logs
+from shared import heap
+from shared.telemetry import logs
 
 
 def _listen(stream: Iterator[Command], commands: queue.SimpleQueue[Command]) -> None:
@@ -49,10 +50,10 @@ def main(socket: str, rank: str) -> None:
     from decoder_service.worker.serve import serve
 
     heap.end_loading()
-    start = commands.get()
-    assert isinstance(start, Start)
-    logs.configure(start.settings)
-    serve(start, iter(commands.get, None), reports.put)
+    config = commands.get()
+    assert isinstance(config, RankConfig)
+    logs.configure(config.settings.log_level, config.settings.log_format)
+    serve(config, iter(commands.get, None), reports.put)
     listener.join()  # the engine closes the stream once it has read the failure
 
 

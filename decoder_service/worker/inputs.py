@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_service.models.rotary import Rotary
-from decoder_service.scheduler.plan import PAGE_TOKENS, Chunk
-from decoder_service.worker.messages import Start
-from decoder_service.worker.sequence import ROTARY_AXES, Sequence
+from decoder_service.plan import Chunk
+from decoder_service.worker.messages import RankConfig
+from decoder_service.worker.sequence import ROTARY_AXES, SequenceState
 from shared.device import Device
-from shared.ops import Rows
+from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.ops import AttentionMetadata
 
 
 class _Buffer:
@@ -31,16 +32,16 @@ class _Buffer:
         self.tensor[part].copy_(self._filled[part], non_blocking=True)
 
 
-class Inputs:
+class InputBatch:
     """Buffers that stay in place. With no `gpu`, the kernels read them where they are filled."""
 
-    def __init__(self, start: Start, gpu: Device | None) -> None:
-        spec, slots = start.spec, start.settings.max_num_seqs
-        self.max_rows = start.settings.max_num_batched_tokens + spec.longest_span
+    def __init__(self, config: RankConfig, gpu: Device | None) -> None:
+        spec, slots = config.spec, config.settings.max_num_seqs
+        self.max_rows = config.settings.max_num_batched_tokens + spec.longest_span
         self._gpu, self._rotary = gpu, Rotary(spec)
         self._page_counts = [0] * slots
-        self._page_table = _Buffer((slots, -(-start.max_model_len // PAGE_TOKENS)), np.int32, gpu)
-        self._counting = np.arange(start.max_model_len, dtype=np.int32)
+        self._page_table = _Buffer((slots, pages_for(config.max_model_len)), np.int32, gpu)
+        self._counting = np.arange(config.max_model_len, dtype=np.int32)
         self._tokens, self._slots, self._positions, last_visible = (
             _Buffer((self.max_rows,), np.int32, gpu) for _ in range(4)
         )
@@ -48,7 +49,7 @@ class Inputs:
         self._axes = np.zeros((self.max_rows, ROTARY_AXES), np.int32) if spec.rotary_axes else None
         self._angles = _Buffer((self.max_rows, *self._rotary.shape), np.float32, gpu)
         self.angles = self._angles.tensor
-        self.rows = Rows(
+        self.rows = AttentionMetadata(
             page_table=self._page_table.tensor,
             slots=self._slots.tensor,
             positions=self._positions.tensor,
@@ -58,7 +59,7 @@ class Inputs:
     def clear(self, slot: int) -> None:
         self._page_counts[slot] = 0
 
-    def place(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, Sequence]) -> int:
+    def place(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, SequenceState]) -> int:
         """Lay the chunks' rows end to end in `rows` and `angles`, and return how many there are."""
         row, slots, positions = 0, self._slots.host, self._positions.host
         for chunk in chunks:
@@ -89,7 +90,7 @@ class Inputs:
             self._upload(chunks, row)
         return row
 
-    def tokens(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, Sequence]) -> Tensor:
+    def tokens(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, SequenceState]) -> Tensor:
         """The token id of each row."""
         row = 0
         for chunk in chunks:
@@ -110,7 +111,7 @@ class Inputs:
                 self._page_table.upload(chunk.slot, slice(self._page_counts[chunk.slot]))
 
 
-def _widen_spans(last_visible: NDArray[np.int32], chunk: Chunk, sequence: Sequence) -> None:
+def _widen_spans(last_visible: NDArray[np.int32], chunk: Chunk, sequence: SequenceState) -> None:
     first, stop = chunk.start, chunk.start + chunk.count
     for start, end in sequence.spans:
         if start < stop and end > first:

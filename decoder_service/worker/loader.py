@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decoder_service.scheduler.plan import Chunk, Load
+from decoder_service.plan import Chunk, Load
 from shared.device import Copy, Device
 from shared.region import Mapping
 

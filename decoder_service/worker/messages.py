@@ -1,13 +1,13 @@
 """What the engine and a rank say to each other, whichever executor carries it."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
-from decoder_service.scheduler.plan import Plan, StepResult
-from splitserve.records import ProfileKind, Trace, WorkerStatus
+from decoder_service.plan import Plan, StepResult
+from splitserve.protocol.records import ProfileKind, Trace, WorkerStatus
 from splitserve.settings import DecoderSettings
 
 # A rank in a process of its own makes one call, a stream of msgpack in both directions.
@@ -20,10 +20,29 @@ CHANNEL_OPTIONS = (
 )
 
 
-class Start(Struct, frozen=True, kw_only=True, tag=True):
+class RankSettings(Struct, frozen=True, kw_only=True):
+    """The decoder's flags that concern a rank, under the same names. No key is among them."""
+
+    device: str
+    executor: str
+    step_timeout: float
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    memory_fraction: float | None
+    kv_cache_tokens: int | None
+    kv_cache_size: int | None
+    log_level: str
+    log_format: str
+
+    @classmethod
+    def of(cls, settings: DecoderSettings) -> Self:
+        return convert(settings, cls, from_attributes=True)
+
+
+class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     """The first command: all that a rank is built from."""
 
-    settings: DecoderSettings
+    settings: RankSettings
     spec: ModelSpec
     shard: Shard
     folder: str  # the checkpoint's
@@ -40,14 +59,14 @@ class Step(Struct, frozen=True, tag=True):
     plan: Plan
 
 
-class Hold(Struct, frozen=True, tag=True):
+class MemoryState(Struct, frozen=True, tag=True):
     """What a rank is to keep in memory from now on. Its slots and items go with its KV cache."""
 
     weights: Literal["device", "host", "disk"] = "device"
     kv_cache: bool = True
 
 
-class Profile(Struct, frozen=True, tag=True):
+class SetProfiler(Struct, frozen=True, tag=True):
     kind: ProfileKind | None  # None stops it
 
 
@@ -61,8 +80,8 @@ class Done(Struct, frozen=True, tag=True):
     result: StepResult  # only the last stage's has samples and scores
 
 
-class Answer(Struct, frozen=True, tag=True):
-    """To `Hold` or `Profile`."""
+class Acknowledged(Struct, frozen=True, tag=True):
+    """To `MemoryState` or `SetProfiler`."""
 
     refusal: str | None = None  # the rank lives on
     trace: Trace | None = None
@@ -75,5 +94,5 @@ class Failed(Struct, frozen=True, tag=True):
     by_peer: bool = False  # another rank died or hung, and that one's failure says more
 
 
-Command = Start | Step | Hold | Profile
-Report = Ready | Done | Answer | Failed  # one for each command, in order
+Command = RankConfig | Step | MemoryState | SetProfiler
+Report = Ready | Done | Acknowledged | Failed  # one for each command, in order

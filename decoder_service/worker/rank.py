@@ -11,22 +11,28 @@ import torch
 from msgspec import structs
 
 from decoder_service.models.transformer import Transformer
-from decoder_service.scheduler.plan import Plan, StepResult, Timing
-from decoder_service.worker.budget import breakdown
-from decoder_service.worker.exchange import TokenExchange
-from decoder_service.worker.inputs import Inputs
+from decoder_service.plan import Plan, StepResult, Timing
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.distributed.token_exchange import TokenExchange
+from decoder_service.worker.distributed.transport import Transport
+from decoder_service.worker.inputs import InputBatch
 from decoder_service.worker.loader import BlockLoader
-from decoder_service.worker.messages import Answer, Hold, Profile, Ready, Start
-from decoder_service.worker.residence import Residence
-from decoder_service.worker.sampling.grammar import Vocabulary
+from decoder_service.worker.memory.budget import breakdown
+from decoder_service.worker.memory.model_memory import ModelMemory
+from decoder_service.worker.messages import (
+    Acknowledged,
+    MemoryState,
+    RankConfig,
+    Ready,
+    SetProfiler,
+)
 from decoder_service.worker.sampling.sampler import Sampler
-from decoder_service.worker.sequence import Sequence
-from decoder_service.worker.transport import Transport
+from decoder_service.worker.sequence import SequenceState
 from shared import cores
 from shared.device import TRACE_SUFFIX, open_device, resolve
 from shared.ops import load_ops
-from splitserve.errors import StartupError
-from splitserve.records import Trace, WorkerStatus
+from splitserve.protocol.errors import StartupError
+from splitserve.protocol.records import Trace, WorkerStatus
 from splitserve.settings import MIB
 
 log = logging.getLogger(__name__)
@@ -35,8 +41,8 @@ _OUT_OF_MEMORY = (MemoryError, OSError, torch.OutOfMemoryError)  # OSError: from
 
 
 class Rank:
-    def __init__(self, start: Start) -> None:
-        settings, spec, shard = start.settings, start.spec, start.shard
+    def __init__(self, config: RankConfig) -> None:
+        settings, spec, shard = config.settings, config.spec, config.shard
         self._shard, self._has_features = shard, spec.deep_layers > 0
         places = [resolve(settings.device, i) for i in range(shard.stages * shard.tensor_ranks)]
         place = places[shard.stage * shard.tensor_ranks + shard.tensor_rank]
@@ -48,35 +54,35 @@ class Rank:
             raise StartupError(str(error)) from error
         gpu = None if place.type == "cpu" else device
         self._transport = Transport(
-            shard, start.rendezvous, settings.step_timeout, gpu, len(set(places)) < len(places)
+            shard, config.rendezvous, settings.step_timeout, gpu, len(set(places)) < len(places)
         )
-        self._exchange = TokenExchange(self._transport.tokens, shard.stages, start.depth)
+        self._exchange = TokenExchange(self._transport.tokens, shard.stages, config.depth)
 
         # A step scheduled ahead may sample one token past the context, which is then discarded.
-        self._max_length = start.max_model_len + 1
-        self._sequences: dict[int, Sequence] = {}
-        self._inputs = Inputs(start, gpu)
+        self._max_length = config.max_model_len + 1
+        self._sequences: dict[int, SequenceState] = {}
+        self._inputs = InputBatch(config, gpu)
         # Every rank of the last stage samples. All get the same bits, so they need not confer.
-        vocabulary = Vocabulary(Path(start.folder), spec.vocab_size, start.eos_tokens)
-        self._sampler = Sampler(self._ops, vocabulary)
-        self._residence = Residence(start, device, self._ops, self._inputs, self._transport.gather)
+        tokenizer = GrammarTokenizer(Path(config.folder), spec.vocab_size, config.eos_tokens)
+        self._sampler = Sampler(self._ops, tokenizer)
+        self._memory = ModelMemory(config, device, self._ops, self._inputs, self._transport.gather)
 
         with ExitStack() as stack:
             stack.callback(device.close)
             stack.callback(device.profiler.stop)
-            stack.callback(self._residence.hold, Hold("disk", kv_cache=False))
-            segment, dtype = start.segment if shard.first else None, getattr(torch, start.dtype)
+            stack.callback(self._memory.set_memory_state, MemoryState("disk", kv_cache=False))
+            segment, dtype = config.segment if shard.first else None, getattr(torch, config.dtype)
             self._loader = BlockLoader(segment, spec.row_width, dtype, device)
             stack.callback(self._loader.close)
             try:
-                self._memory = self._residence.settle(places.count(place), self._loader.most_bytes)
+                self._budget = self._memory.initialize(places.count(place), self._loader.most_bytes)
             except _OUT_OF_MEMORY as error:
                 fix = "free some, spread the model with --pp, or lower --max-num-batched-tokens"
                 raise StartupError(self._no_memory(error, fix)) from error
             self._cleanup = stack.pop_all()
         log.info(
             "Memory of %s on %s: %s; the KV cache has %.1f MiB.",
-            *(shard, place, breakdown(self._memory), self._memory.kv_cache_bytes / MIB),
+            *(shard, place, breakdown(self._budget), self._budget.kv_cache_bytes / MIB),
         )
 
     def __enter__(self) -> Self:
@@ -92,35 +98,35 @@ class Rank:
             tensor_rank=self._shard.tensor_rank,
             device=str(self._device.place),
             kernels=self._ops.name,
-            memory=self._memory,
+            memory=self._budget,
         )
         build = f"{self._device.kind} {self._ops.name} {self._ops.build}"
-        return Ready(status, self._residence.kv_pages, build)
+        return Ready(status, self._memory.kv_pages, build)
 
-    def hold(self, wanted: Hold) -> Answer:
+    def set_memory_state(self, wanted: MemoryState) -> Acknowledged:
         self._device.synchronize()
         if not wanted.kv_cache:
             self._close(tuple(self._sequences))
             self._loader.drop_all()
         try:
-            self._residence.hold(wanted)
+            self._memory.set_memory_state(wanted)
         except StartupError as error:
-            return Answer(str(error))
+            return Acknowledged(str(error))
         except _OUT_OF_MEMORY as error:
-            return Answer(self._no_memory(error, "free some, and wake again"))
+            return Acknowledged(self._no_memory(error, "free some, and wake again"))
         self._device.release()
-        return Answer()
+        return Acknowledged()
 
-    def profile(self, command: Profile) -> Answer:
+    def profile(self, command: SetProfiler) -> Acknowledged:
         try:
             if command.kind is not None:
                 self._device.profiler.start(command.kind)
             elif (data := self._device.profiler.stop()) is not None:
                 name = f"rank-{self._shard.stage}-{self._shard.tensor_rank}{TRACE_SUFFIX}"
-                return Answer(trace=Trace(name, data))
+                return Acknowledged(trace=Trace(name, data))
         except (OSError, RuntimeError, ValueError) as error:
-            return Answer(str(error).partition("\n")[0])
-        return Answer()
+            return Acknowledged(str(error).partition("\n")[0])
+        return Acknowledged()
 
     def execute(self, plan: Plan) -> StepResult:
         with self._device.profiler.step(f"step {plan.step}"):
@@ -130,7 +136,7 @@ class Rank:
         return result
 
     def _execute(self, plan: Plan) -> StepResult:
-        shard, model, named = self._shard, self._residence.model, self._device.profiler.step
+        shard, model, named = self._shard, self._memory.model, self._device.profiler.step
         if model is None:
             raise ValueError("A step came to a rank that sleeps.")
         self._close(plan.closes)
@@ -193,7 +199,7 @@ class Rank:
 
     def _open(self, plan: Plan) -> None:
         for opening in plan.opens:
-            sequence = self._sequences[opening.slot] = Sequence(opening, self._max_length)
+            sequence = self._sequences[opening.slot] = SequenceState(opening, self._max_length)
             self._inputs.clear(opening.slot)
             if self._shard.last:
                 self._sampler.open(opening.slot, sequence, opening.sampler)

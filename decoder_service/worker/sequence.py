@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from decoder_service.scheduler.plan import Open
+from decoder_service.plan import NewSequence
 
 ROTARY_AXES = 3
 
 
-class Sequence:
+class SequenceState:
     """It lives from a slot's opening to its close. The slot's next sequence is another object."""
 
-    def __init__(self, opening: Open, max_length: int) -> None:
+    def __init__(self, opening: NewSequence, max_length: int) -> None:
         self.prompt_length = opening.prompt_length
         self.length = len(opening.tokens)
         self._tokens = np.empty(max_length, np.int32)
@@ -28,7 +28,7 @@ class Sequence:
     def generated(self) -> NDArray[np.int32]:
         return self._tokens[self.prompt_length : self.length]
 
-    def learn(self, position: int, token: int) -> None:
+    def set_token(self, position: int, token: int) -> None:
         """Take note of a sampled token. The plan and the last stage may both bring it."""
         if position > self.length:
             raise ValueError(f"Token {position} came before token {self.length}.")

@@ -5,41 +5,43 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from decoder_service.worker.groups import TransportError
+from decoder_service.worker.distributed.groups import TransportError
 from decoder_service.worker.messages import (
     Command,
     Done,
     Failed,
-    Hold,
-    Profile,
+    MemoryState,
+    RankConfig,
     Report,
-    Start,
+    SetProfiler,
     Step,
 )
 from decoder_service.worker.rank import Rank
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 
-def serve(start: Start, commands: Iterator[Command], report: Callable[[Report], None]) -> None:
+def serve(
+    config: RankConfig, commands: Iterator[Command], report: Callable[[Report], None]
+) -> None:
     """Return when the commands end, or after reporting a failure."""
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would change bits
     try:
-        with torch.inference_mode(), Rank(start) as rank:
+        with torch.inference_mode(), Rank(config) as rank:
             report(rank.ready())
             for command in commands:
                 if isinstance(command, Step):
                     report(Done(rank.execute(command.plan)))
-                elif isinstance(command, Hold):
-                    report(rank.hold(command))
+                elif isinstance(command, MemoryState):
+                    report(rank.set_memory_state(command))
                 else:
-                    assert isinstance(command, Profile)
+                    assert isinstance(command, SetProfiler)
                     report(rank.profile(command))
     except StartupError as error:
         report(Failed(str(error)))
     except TransportError as error:  # the fault is another rank's, so a traceback says nothing
-        report(Failed(f"The worker of {start.shard} {error}.", by_peer=True))
+        report(Failed(f"The worker of {config.shard} {error}.", by_peer=True))
     except Exception as error:
-        logger.exception("The worker of %s failed.", start.shard)
-        report(Failed(f"The worker of {start.shard} failed: {error!r}."))
+        logger.exception("The worker of %s failed.", config.shard)
+        report(Failed(f"The worker of {config.shard} failed: {error!r}."))

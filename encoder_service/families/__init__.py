@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import Any
 
 from encoder_service.families.adapter import Adapter, Setup
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 __all__ = ["Adapter", "Setup", "load_adapter"]
 
-# Each is in the module of its key's name. Not imported, since each brings in part of transformers.
+# Each one's module and class. Not imported, since each brings in a part of transformers.
 _ADAPTERS = {
-    "gemma3": "Gemma3",
-    "idefics3": "Idefics3",
-    "llava": "Llava",
-    "qwen2_5_vl": "Qwen25VL",
-    "qwen2_audio": "Qwen2Audio",
-    "qwen2_vl": "Qwen2VL",
-    "qwen3_vl": "Qwen3VL",
-    "smolvlm": "SmolVLM",
+    "gemma3": "gemma3.Gemma3",
+    "idefics3": "idefics3.Idefics3",
+    "llava": "llava.Llava",
+    "qwen2_5_vl": "qwen.qwen2_5_vl.Qwen25VL",
+    "qwen2_audio": "qwen.qwen2_audio.Qwen2Audio",
+    "qwen2_vl": "qwen.qwen2_vl.Qwen2VL",
+    "qwen3_vl": "qwen.qwen3_vl.Qwen3VL",
+    "smolvlm": "smolvlm.SmolVLM",
 }
 
 
@@ -34,6 +34,6 @@ def load_adapter(setup: Setup) -> Adapter[Any]:
             "The model's config sets quantization_config, which is not implemented; use a "
             "checkpoint without it."
         )
-    module = import_module(f"{__name__}.{model_type}")
-    adapter: Adapter[Any] = getattr(module, _ADAPTERS[model_type])(setup)
+    module, _, name = _ADAPTERS[model_type].rpartition(".")
+    adapter: Adapter[Any] = getattr(import_module(f"{__name__}.{module}"), name)(setup)
     return adapter

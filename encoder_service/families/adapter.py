@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from encoder_service import tower
-from shared.checkpoint import Checkpoint
-from shared.layout import Layout, MediaItem
+from shared.model.checkpoint import Checkpoint
+from shared.model.layout import Layout, MediaItem
 from shared.ops import Ops
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 Input = TypeVar("Input")
 Options = TypeVar("Options", bound=msgspec.Struct)

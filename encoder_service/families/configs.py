@@ -5,8 +5,8 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from shared.checkpoint import Checkpoint
-from splitserve.errors import StartupError
+from shared.model.checkpoint import Checkpoint
+from splitserve.protocol.errors import StartupError
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 

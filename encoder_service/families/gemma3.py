@@ -17,18 +17,18 @@ from encoder_service.families.adapter import Adapter, Setup
 from encoder_service.families.configs import read_config, read_processor, refuse
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
-from shared.layout import Layout, MediaItem
+from shared.model.layout import Layout, MediaItem
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 _START_TOKEN, _ROW_TOKEN, _END_TOKEN = "<start_of_image>", "<image_soft_token>", "<end_of_image>"
 
 
-class Options(Struct, frozen=True):
+class Gemma3Options(Struct, frozen=True):
     do_pan_and_scan: bool | None = None
 
 
-class Preprocessing(PixelSettings, frozen=True):
+class Gemma3Preprocessing(PixelSettings, frozen=True):
     resample: Resampling = Resampling.BILINEAR
     size: dict[str, int] = field(default_factory=lambda: {"height": 224, "width": 224})
     do_pan_and_scan: bool = False
@@ -55,7 +55,7 @@ class Gemma3(Adapter[Pixels]):
     kinds = ("image",)
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", Preprocessing)
+        self.settings = read_processor(setup.checkpoint, "image_processor", Gemma3Preprocessing)
         self.preprocessing = f"{self.settings} {library_versions()}"
         config = read_config(setup.checkpoint.config, Gemma3Config)
         vision = config.vision_config
@@ -104,7 +104,7 @@ class Gemma3(Adapter[Pixels]):
         return blank(self._side, self._side)
 
     def _plan(self, item: MediaItem) -> tuple[Picture, list[Box]]:
-        scan = self._options(item, Options).do_pan_and_scan
+        scan = self._options(item, Gemma3Options).do_pan_and_scan
         if scan is None:
             scan = self.settings.do_pan_and_scan
         picture = Picture(item.data, self._max_pixels)

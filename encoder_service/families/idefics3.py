@@ -19,9 +19,9 @@ from encoder_service.families.adapter import Adapter, Setup
 from encoder_service.families.configs import read_config, read_processor
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
-from shared.checkpoint import Checkpoint
-from shared.layout import Layout, MediaItem
-from splitserve.errors import InvalidRequestError
+from shared.model.checkpoint import Checkpoint
+from shared.model.layout import Layout, MediaItem
+from splitserve.protocol.errors import InvalidRequestError
 
 ROW_TOKEN = "<image>"
 _BORDER_TOKEN = "<fake_token_around_image>"
@@ -33,14 +33,14 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: Annotated[int, Meta(ge=1)]
 
 
-class Options(Struct, frozen=True):
+class Idefics3Options(Struct, frozen=True):
     """The `mm_processor_kwargs` that this family takes."""
 
     do_image_splitting: bool | None = None
     size: Edge | None = None
 
 
-class Preprocessing(PixelSettings, frozen=True):
+class Idefics3Preprocessing(PixelSettings, frozen=True):
     """The image processor's config, with transformers' defaults."""
 
     resample: Resampling = Resampling.LANCZOS
@@ -51,10 +51,10 @@ class Preprocessing(PixelSettings, frozen=True):
 
 class Idefics3(Adapter[Pixels]):
     kinds: ClassVar[tuple[str, ...]] = ("image",)
-    _OPTIONS: ClassVar[type[Options]] = Options
+    _OPTIONS: ClassVar[type[Idefics3Options]] = Idefics3Options
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", Preprocessing)
+        self.settings = read_processor(setup.checkpoint, "image_processor", Idefics3Preprocessing)
         self._tile = self.settings.max_image_size.longest_edge
         self.preprocessing = f"{self.settings} {library_versions()}"
 

@@ -21,12 +21,12 @@ from encoder_service.families.pixels import (
     check_aspect,
 )
 from encoder_service.media.picture import Picture, library_versions
-from shared.layout import Layout, MediaItem
+from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<image>"
 
 
-class Preprocessing(PixelSettings, frozen=True):
+class LlavaPreprocessing(PixelSettings, frozen=True):
     image_mean: Colour = CLIP_MEAN
     image_std: Colour = CLIP_STD
     size: int | dict[str, int] = 224
@@ -50,7 +50,7 @@ class Llava(Adapter[Pixels]):
     kinds = ("image",)
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", Preprocessing)
+        self.settings = read_processor(setup.checkpoint, "image_processor", LlavaPreprocessing)
         self.preprocessing = f"{self.settings} {library_versions()}"
         config = read_config(setup.checkpoint.config, LlavaConfig)
         vision, layer = config.vision_config, config.vision_feature_layer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from encoder_service.families.configs import refuse
 from encoder_service.media.picture import Size
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 Pixels = NDArray[np.uint8]  # [y, x, channel], or [frame, y, x, channel]
 Colour = tuple[float, float, float]

@@ -11,8 +11,8 @@ from encoder_service.families.adapter import Setup
 from encoder_service.families.configs import read_processor
 from encoder_service.families.pixels import Pixels
 from encoder_service.media.container import ffmpeg_versions
-from encoder_service.media.video import FrameCount, FrameRate, Video
-from shared.layout import Layout, MediaItem
+from encoder_service.media.video import FrameCount, FrameRate, VideoReader
+from shared.model.layout import Layout, MediaItem
 
 _SKIPPED_S = 1  # at each end of a long clip
 _BELOW_TWENTY = (  # noqa: SIM905
@@ -22,32 +22,32 @@ _BELOW_TWENTY = (  # noqa: SIM905
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 
 
-class Options(idefics3.Options, frozen=True):
+class SmolVLMOptions(idefics3.Idefics3Options, frozen=True):
     fps: FrameRate | None = None
     num_frames: FrameCount | None = None  # the most
 
 
-class Sampling(Struct, frozen=True):
+class FrameSampling(Struct, frozen=True):
     fps: FrameRate
     max_frames: FrameCount
 
 
-class VideoPreprocessing(idefics3.Preprocessing, frozen=True):
+class SmolVLMVideoPreprocessing(idefics3.Idefics3Preprocessing, frozen=True):
     fps: FrameRate = 1.0
     num_frames: FrameCount = 64
-    video_sampling: Sampling | None = None  # the older place for those two, which wins
+    video_sampling: FrameSampling | None = None  # the older place for those two, which wins
 
 
 class SmolVLM(idefics3.Idefics3):
     kinds = ("image", "video")
-    _OPTIONS = Options
+    _OPTIONS = SmolVLMOptions
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._video = video = read_processor(
-            setup.checkpoint, "video_processor", VideoPreprocessing
+            setup.checkpoint, "video_processor", SmolVLMVideoPreprocessing
         )
-        self._sampling = video.video_sampling or Sampling(video.fps, video.num_frames)
+        self._sampling = video.video_sampling or FrameSampling(video.fps, video.num_frames)
         self.preprocessing += f" {video} {ffmpeg_versions()}"
 
     def describe(self, item: MediaItem) -> Layout:
@@ -77,12 +77,12 @@ class SmolVLM(idefics3.Idefics3):
         for frame in video.frames(indices[first_piece:]):
             yield np.asarray(frame.resize(size, resample).resize((self._tile,) * 2, resample))
 
-    def _sample(self, item: MediaItem) -> tuple[Video, list[int]]:
+    def _sample(self, item: MediaItem) -> tuple[VideoReader, list[int]]:
         """The frames that transformers' processor takes."""
-        options = self._options(item, Options)
+        options = self._options(item, SmolVLMOptions)
         fps = options.fps or self._sampling.fps
         most = options.num_frames or self._sampling.max_frames
-        video = Video(item.data, self._max_pixels)
+        video = VideoReader(item.data, self._max_pixels)
         count = max(min(round(fps * video.duration_s), most), 1)
         first, last = 0, video.frame_count - 1
         if video.duration_s - 2 * _SKIPPED_S > most * fps:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 SPLIT_INTO_PAGES = "send each page as a picture, as `splitserve ask` and `splitserve batch` do"
 

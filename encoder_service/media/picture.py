@@ -12,7 +12,7 @@ from PIL.Image import Resampling, Transpose
 
 from encoder_service.media import headers
 from encoder_service.media.colour import rgb_converter
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 Size = tuple[int, int]  # width, height
 

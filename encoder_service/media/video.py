@@ -14,9 +14,9 @@ from PIL import Image
 from PIL.Image import Transpose
 
 from encoder_service.media.container import MOST_FRAME_PIXELS, Kind, opened
+from encoder_service.media.frame_index import FrameIndex
 from encoder_service.media.picture import Size
-from encoder_service.media.timeline import Timeline
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 
 # What a request or a processor may ask for.
 FrameRate = Annotated[float, Meta(gt=0, le=1000)]
@@ -38,7 +38,7 @@ _MOST_PIXELS_FOR_A_FRAME = 2**34
 _MOST_STRETCH = 4  # of a pixel; more is a writer's mistake
 
 
-class Video:
+class VideoReader:
     """Opening one decodes its first frame alone. All faults are raised as InvalidRequestError."""
 
     size: Size
@@ -50,7 +50,9 @@ class Video:
             self._check_size(stream.codec_context)
             if not stream.time_base or stream.time_base < 0:
                 raise ValueError("it has no clock")
-            timeline = Timeline.read(container.demux(stream), stream.time_base, stream.average_rate)
+            timeline = FrameIndex.read(
+                container.demux(stream), stream.time_base, stream.average_rate
+            )
             stretch = stream.sample_aspect_ratio or Fraction(1)
             self._timeline, self._pixels = timeline, max(stream.width * stream.height, 1)
         self.frame_count, self.fps = len(timeline.shown), float(timeline.rate)

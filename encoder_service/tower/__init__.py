@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from encoder_service.tower.layers import LAYERS
 from encoder_service.tower.modules import LEAVES, Buffers
-from shared.checkpoint import Checkpoint
+from shared.model.checkpoint import Checkpoint
 from shared.ops import Ops, Weight
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 __all__ = ["load_weights", "release_buffers", "swap_in_kernels", "weights_of"]
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from encoder_service import progress
 from encoder_service.tower.modules import Buffers, Norm, as_rows
 from encoder_service.tower.windows import Windows
-from shared.activations import BY_CONFIG_NAME
+from shared.model.activations import BY_CONFIG_NAME
 from shared.ops import Ops
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 
 class _Layer(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from encoder_service.tower.windows import Windows
 from shared.ops import Ops
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 
 class Buffers:

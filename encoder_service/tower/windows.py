@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from shared.ops import PAGE_TOKENS, Ops, Rows
+from shared.model.paging import PAGE_TOKENS
+from shared.ops import AttentionMetadata, Ops
 
 
 class Windows:
@@ -21,7 +22,7 @@ class Windows:
         slots = torch.repeat_interleave(lengths)
         positions = torch.arange(len(slots)) - edges[slots]
         fields = table, slots, positions, lengths[slots] - 1
-        self._rows = Rows(*(field.to(ops.device, torch.int32) for field in fields))
+        self._rows = AttentionMetadata(*(field.to(ops.device, torch.int32) for field in fields))
         self._heads = torch.arange(heads, dtype=torch.int32, device=ops.device)
         self._cache = ops.new_kv(table.numel(), heads, head_dim, dtype)
 

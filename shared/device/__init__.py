@@ -6,9 +6,9 @@ import torch
 
 from shared.device.cpu import CpuDevice
 from shared.device.cuda import CudaDevice
-from shared.device.interface import Copy, Device, Event, Memory, Usage
+from shared.device.interface import Copy, Device, Event, Memory, MemoryUsage
 from shared.device.profiler import TRACE_SUFFIX, ProfileKind
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 __all__ = [
     "TRACE_SUFFIX",
@@ -16,8 +16,8 @@ __all__ = [
     "Device",
     "Event",
     "Memory",
+    "MemoryUsage",
     "ProfileKind",
-    "Usage",
     "open_device",
     "resolve",
 ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shared import heap
-from shared.device.interface import Copy, Device, Event, Memory, Usage
+from shared.device.interface import Copy, Device, Event, Memory, MemoryUsage
 
 # What precedes the group in /proc/self/cgroup, its root, its limit, and what cannot be reclaimed.
 _CGROUP_VERSIONS = (
@@ -92,7 +92,7 @@ class CpuDevice(Device):
     def loading(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def measure(self, run: Callable[[], object]) -> Usage:
+    def measure(self, run: Callable[[], object]) -> MemoryUsage:
         """Counts anonymous memory. Mapped files, such as libraries, can be reclaimed."""
         status = Path("/proc/self/status")
         heap.trim()
@@ -105,7 +105,7 @@ class CpuDevice(Device):
         # Where the peak could not be reset, it may be an older one, and says nothing.
         rose = after.get("VmHWM", 0) > before.get("VmHWM", 0)
         passing = after["VmHWM"] - after["VmRSS"] if rose else 0
-        return Usage(held, max(held, kept + passing))
+        return MemoryUsage(held, max(held, kept + passing))
 
     def offload(self, tensors: Iterable[Tensor]) -> Callable[[], None]:
         return lambda: None

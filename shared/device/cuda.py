@@ -10,9 +10,9 @@ from torch import Tensor
 
 from shared import heap
 from shared.device.copier import Copier
-from shared.device.interface import Copy, Device, Event, Memory, Usage
+from shared.device.interface import Copy, Device, Event, Memory, MemoryUsage
 from shared.device.lock import DeviceLock
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 # CUDA reports only the whole device's free memory, and that only once the context exists. So a
 # process cannot measure its own context, and this much is set aside for it.
@@ -110,7 +110,7 @@ class CudaDevice(Device):
     def loading(self) -> AbstractContextManager[None]:
         return self._lock.shared()
 
-    def measure(self, run: Callable[[], object]) -> Usage:
+    def measure(self, run: Callable[[], object]) -> MemoryUsage:
         """What `run` adds outside torch, such as kernels and NCCL's buffers, counts from now on."""
         with self._lock.exclusive():
             self.release()
@@ -122,7 +122,7 @@ class CudaDevice(Device):
             self.release()
             inside = torch.cuda.memory_reserved(self.place) - held
             self._outside_bytes += max(0, free - self.memory().free_bytes - inside)
-        return Usage(held + self._outside_bytes, peak + self._outside_bytes)
+        return MemoryUsage(held + self._outside_bytes, peak + self._outside_bytes)
 
     def offload(self, tensors: Iterable[Tensor]) -> Callable[[], None]:
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.device == self.place)

@@ -39,7 +39,7 @@ class Memory:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class MemoryUsage:
     """What this process alone holds on the device."""
 
     held_bytes: int  # before the measured call: its tensors, and all that is outside torch
@@ -98,7 +98,7 @@ class Device(ABC):
         """Hold the device's lock shared. Allocate weights and caches inside, at start and wake."""
 
     @abstractmethod
-    def measure(self, run: Callable[[], object]) -> Usage:
+    def measure(self, run: Callable[[], object]) -> MemoryUsage:
         """Call `run` under the device's exclusive lock, so never from inside `loading`.
 
         `run` must not wait for another process on this device, which may be waiting for the lock.

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 
 import torch
 
-from shared.ops.interface import PAGE_TOKENS, KVCache, Ops, Rows, Weight
+from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from shared.ops.reference import ReferenceOps
 
-__all__ = ["PAGE_TOKENS", "KVCache", "Ops", "Rows", "Weight", "backends", "load_ops"]
+__all__ = ["AttentionMetadata", "KVCache", "Ops", "Weight", "backends", "load_ops"]
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shared.activations import Activation
-
-PAGE_TOKENS = 16
+from shared.model.activations import Activation
+from shared.model.paging import pages_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +49,7 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class AttentionMetadata:
     """Where each row of a step stands in its sequence. All int32, with unit inner stride."""
 
     page_table: Tensor  # [slots, pages]: the cache page of each 16 tokens of a sequence
@@ -72,7 +71,7 @@ class Ops(ABC):
     """A digest of the code that computes. With `name`, the kernels' part of the fingerprint."""
 
     def __init__(self) -> None:
-        self._dense: tuple[KVCache, Rows, Tensor] | None = None
+        self._dense: tuple[KVCache, AttentionMetadata, Tensor] | None = None
 
     @abstractmethod
     def set_threads(self, count: int | None) -> None:
@@ -86,7 +85,7 @@ class Ops(ABC):
         """Return a function that does what `run` does, at less cost per call.
 
         `run` must only call this backend's operations, on buffers that stay in place. Capturing
-        computes nothing, and every replay reads the tensors' contents anew, `Rows` included.
+        computes nothing, and every replay reads the tensors' contents anew, metadata included.
         """
         return run
 
@@ -149,11 +148,18 @@ class Ops(ABC):
         """Rotate each head of `x` in place, half against half. cos, sin: [rows, head_dim / 2]."""
 
     @abstractmethod
-    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: Rows) -> None:
+    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         """Store `k` and `v` [rows, kv_heads * head_dim] at the rows' positions."""
 
     def rope_kv(
-        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, rows: Rows
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        rows: AttentionMetadata,
     ) -> None:
         """Rotate `q` and `k` in place, then store `k` and `v`."""
         self.rope(q, cos, sin)
@@ -165,7 +171,7 @@ class Ops(ABC):
         self,
         q: Tensor,
         cache: KVCache,
-        rows: Rows,
+        rows: AttentionMetadata,
         out: Tensor,
         scale: float,
         kv_head_of: Tensor,
@@ -194,19 +200,23 @@ class Ops(ABC):
         """Free what `dense_attention` keeps. Its next call allocates it again."""
         self._dense = None
 
-    def _dense_scratch(self, out: Tensor, heads: int) -> tuple[KVCache, Rows, Tensor]:
+    def _dense_scratch(self, out: Tensor, heads: int) -> tuple[KVCache, AttentionMetadata, Tensor]:
         tokens, head_dim = out.shape[0], out.shape[1] // heads
         if self._dense is not None:
             cache, rows, _ = self._dense
             form = len(rows.slots), cache.kv_heads, cache.head_dim, cache.data.dtype
             if form == (tokens, heads, head_dim, out.dtype):
                 return self._dense
-        pages = -(-tokens // PAGE_TOKENS)
+        pages = pages_for(tokens)
         count = torch.arange(max(tokens, heads), dtype=torch.int32, device=out.device)
         positions = count[:tokens]
         slots, last = torch.zeros_like(positions), torch.full_like(positions, tokens - 1)
         cache = self.new_kv(pages, heads, head_dim, out.dtype)
-        self._dense = cache, Rows(count[None, :pages], slots, positions, last), count[:heads]
+        self._dense = (
+            cache,
+            AttentionMetadata(count[None, :pages], slots, positions, last),
+            count[:heads],
+        )
         return self._dense
 
     @abstractmethod

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from shared import cores
-from shared.activations import Activation
+from shared.model.activations import Activation
+from shared.model.paging import PAGE_TOKENS
 from shared.ops.forms import checked, head_count
-from shared.ops.interface import PAGE_TOKENS, KVCache, Ops, Rows, Weight
+from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library, Op, encode
 from shared.ops.memory import Arena, untouched
 
@@ -45,7 +46,7 @@ def _cache(cache: KVCache) -> tuple[Field, ...]:
     return data, _dtype_code(data.dtype), data.shape[0], cache.kv_heads, cache.head_dim
 
 
-def _rows(rows: Rows, count: int) -> tuple[Field, ...]:
+def _rows(rows: AttentionMetadata, count: int) -> tuple[Field, ...]:
     table = _checked(rows.page_table, torch.int32, *rows.page_table.shape)
     vectors = rows.slots, rows.positions, rows.last_visible
     return table, table.stride(0), *table.shape, *(_checked(v, torch.int32, count) for v in vectors)
@@ -171,7 +172,7 @@ class NativeOps(Ops):
         angles = *_matrix(cos, count, half), *_matrix(sin, count, half)
         self._call(Op.ROPE, count, head_count(x, 2 * half), half, *_matrix(x, *x.shape), *angles)
 
-    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: Rows) -> None:
+    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         count, width = k.shape[0], cache.kv_heads * cache.head_dim
         matrices = *_matrix(k, count, width), *_matrix(v, count, width)
         self._call(Op.WRITE_KV, count, *matrices, *_cache(cache), *_rows(rows, count))
@@ -180,7 +181,7 @@ class NativeOps(Ops):
         self,
         q: Tensor,
         cache: KVCache,
-        rows: Rows,
+        rows: AttentionMetadata,
         out: Tensor,
         scale: float,
         kv_head_of: Tensor,

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from shared.activations import Activation
-from shared.ops.interface import PAGE_TOKENS, KVCache, Ops, Rows, Weight
+from shared.model.activations import Activation
+from shared.model.paging import PAGE_TOKENS
+from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 
 _BLOCK = 64  # a multiple of every unrolled vector loop in torch and its BLAS
 
@@ -149,7 +150,7 @@ class ReferenceOps(Ops):
         cos, sin = cos[:, None], sin[:, None]
         x.copy_(torch.stack([low * cos - high * sin, high * cos + low * sin], 2).flatten(1))
 
-    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: Rows) -> None:
+    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         pages = rows.page_table[rows.slots, rows.positions // PAGE_TOKENS]
         pairs = torch.stack([k, v], 1).unflatten(2, (cache.kv_heads, cache.head_dim))
         cache.data[pages, rows.positions % PAGE_TOKENS] = pairs.to(cache.data.dtype)
@@ -159,7 +160,7 @@ class ReferenceOps(Ops):
         self,
         q: Tensor,
         cache: KVCache,
-        rows: Rows,
+        rows: AttentionMetadata,
         out: Tensor,
         scale: float,
         kv_head_of: Tensor,

@@ -7,8 +7,8 @@ from shared.region.mapping import (
     AttachError,
     BlocksBusyError,
     Mapping,
-    Piece,
     RevokedError,
+    RowWrite,
 )
 from shared.region.owner import Region, sweep
 from shared.region.segment import Geometry, Grant
@@ -19,8 +19,8 @@ __all__ = [
     "Geometry",
     "Grant",
     "Mapping",
-    "Piece",
     "Region",
     "RevokedError",
+    "RowWrite",
     "sweep",
 ]

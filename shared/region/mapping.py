@@ -36,7 +36,7 @@ class BlocksBusyError(Exception):
     grpc_status = "ABORTED"
 
 
-class Piece(Struct, frozen=True):
+class RowWrite(Struct, frozen=True):
     """Whole rows of one item, from its row `first_row` on. They need not align with blocks."""
 
     grant: Grant
@@ -81,7 +81,7 @@ class Mapping:
                 with memoryview(self._pages) as pages:
                     self._unpin = pin(pages)
 
-    def write(self, *pieces: Piece, wait_s: float = 1.0) -> None:
+    def write(self, *pieces: RowWrite, wait_s: float = 1.0) -> None:
         """Write all of the pieces, or raise and write nothing.
 
         Raises ValueError if one does not fit, RevokedError, or BlocksBusyError after `wait_s`.

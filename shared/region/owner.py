@@ -14,7 +14,7 @@ import posix_ipc
 
 from shared.region import segment
 from shared.region.segment import Geometry
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
 from opentelemetry.trace import Tracer
 
-from shared.telemetry.tracing import Rank
-from splitserve.errors import StartupError
+from shared.telemetry.rank_id import RankId
+from splitserve.protocol.errors import StartupError
 
 _FLUSH_S = 1.0  # all that a dead collector adds to a shutdown
 _COMPLAINT_INTERVAL_S = 60.0
@@ -46,7 +46,7 @@ class Export:
         flush.start()
         flush.join(_FLUSH_S)
 
-    def _rank_tracer(self, rank: Rank) -> Tracer:
+    def _rank_tracer(self, rank: RankId) -> Tracer:
         decoder = self._resource.attributes
         instance = decoder.get("service.instance.id", os.getpid())
         own: dict[str, str | int] = {

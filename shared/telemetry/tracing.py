@@ -7,7 +7,7 @@ quote the request.
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,8 +16,9 @@ from opentelemetry.trace import Span as Span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes as Attributes
 
-from shared import logs
-from shared.request_ids import REQUEST_ID
+from shared.telemetry import logs
+from shared.telemetry.rank_id import RankId
+from splitserve.protocol.request_ids import REQUEST_ID
 
 if TYPE_CHECKING:
     from shared.telemetry.export import Export
@@ -26,12 +27,6 @@ OK, CANCELLED = "OK", "CANCELLED"
 
 _W3C = TraceContextTextMapPropagator()
 _export: "Export | None" = None
-
-
-class Rank(NamedTuple):
-    stage: int
-    tensor_rank: int
-    pid: int
 
 
 @contextmanager
@@ -84,7 +79,7 @@ def start(
     parent: Span,
     attributes: Attributes = None,
     at_ns: int | None = None,
-    rank: Rank | None = None,
+    rank: RankId | None = None,
 ) -> Span:
     """A span that the caller ends. With `rank`, it is reported as that process's."""
     context = parent.get_span_context()

@@ -10,8 +10,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from splitserve.cli import ask, batch, bench, profile, services, sleep, status, verify
-from splitserve.errors import SplitserveError
-from splitserve.terminal import one_line
+from splitserve.protocol.errors import SplitserveError
+from splitserve.protocol.terminal import one_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _VARIABLES = "Each flag is also a variable: --log-level is SPLITSERVE_LOG_LEVEL."

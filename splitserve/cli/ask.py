@@ -23,9 +23,9 @@ from splitserve.cli.target import (
     running,
     with_server_flags,
 )
-from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.records import Detail, Media, Message, Reply, Request, Sampling
-from splitserve.terminal import printable
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.records import Detail, Media, Message, Reply, Request, Sampling
+from splitserve.protocol.terminal import printable
 
 if TYPE_CHECKING:
     from splitserve.client import Client
@@ -86,7 +86,7 @@ def ask(
 def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
     """Each item that an argument stands for, with its name."""
     from splitserve.client import load_media
-    from splitserve.pages import Document, kind_of, page_id
+    from splitserve.client.documents import Document, kind_of, page_id
 
     chosen = None if Path(file).exists() else re.fullmatch(r"(.+)#page=([0-9]+)", file)
     name = chosen[1] if chosen else file

@@ -20,12 +20,12 @@ from splitserve.cli.target import (
     running,
     with_server_flags,
 )
-from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.records import Detail, ModelInfo
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.records import Detail, ModelInfo
 
 if TYPE_CHECKING:
-    from splitserve.batch.items import Source
-    from splitserve.batch.results import Result, ResultFile
+    from splitserve.tools.batch.items import Source
+    from splitserve.tools.batch.results import Result, ResultFile
 
 
 @with_server_flags
@@ -63,9 +63,9 @@ def batch(
     **flags: Any,
 ) -> None:
     """Work through a file of requests or a folder of media."""
-    from splitserve.batch import resume
-    from splitserve.batch.folder import MediaFolder
-    from splitserve.batch.results import ResultFile
+    from splitserve.tools.batch import resume
+    from splitserve.tools.batch.folder import MediaFolder
+    from splitserve.tools.batch.results import ResultFile
 
     target = Target(server, api_key, tls, ca_file)
     settings = own_server(target, model, flags)
@@ -100,8 +100,8 @@ def batch(
 def _open_source(
     path: Path, out: Path, prompt: str | None, body: str, dpi: int, detail: Detail
 ) -> "Source":
-    from splitserve.batch.folder import MediaFolder
-    from splitserve.batch.jsonl import RequestFile
+    from splitserve.tools.batch.folder import MediaFolder
+    from splitserve.tools.batch.jsonl import RequestFile
 
     try:
         options = parse_object(body)
@@ -136,7 +136,7 @@ def _work(
 ) -> None:
     import asyncio
 
-    from splitserve.batch.runner import Runner
+    from splitserve.tools.batch.runner import Runner
 
     finished = {result.custom_id for result in out.results}
     done = sum(item.custom_id in finished for item in source.items)

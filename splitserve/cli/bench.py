@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from splitserve.errors import SplitserveError
+from splitserve.protocol.errors import SplitserveError
 from splitserve.settings import DEFAULT_MODEL
 
 _Pairs = list[str] | None
@@ -67,22 +67,22 @@ def bench(
 
     from rich.console import Console
 
-    from splitserve.bench.arguments import parse_servers
-    from splitserve.bench.plot import plot
-    from splitserve.bench.report import progress_line, report
-    from splitserve.bench.results import Results, describe_machine
-    from splitserve.bench.rounds import Plan, Run
+    from splitserve.tools.bench.arguments import parse_servers
+    from splitserve.tools.bench.plot import plot
+    from splitserve.tools.bench.report import progress_line, report
+    from splitserve.tools.bench.results import Results, describe_machine
+    from splitserve.tools.bench.rounds import BenchPlan, BenchRun
 
     parsed = parse_servers(servers, workloads, only or (), launch or (), pid or (), key or ())
     if (output / "results.json").exists():
         raise SplitserveError(f"{output} holds an earlier run; move it, or give another --output.")
     output.mkdir(parents=True, exist_ok=True)
-    plan = Plan(parsed, model, rounds, output, timeout, limits)
+    plan = BenchPlan(parsed, model, rounds, output, timeout, limits)
     results = Results(model, describe_machine(), [server.name for server in parsed])
     progress = Console(stderr=True, soft_wrap=True)
     try:
         asyncio.run(
-            Run(plan, results, lambda event: progress.print(progress_line(event))).execute()
+            BenchRun(plan, results, lambda event: progress.print(progress_line(event))).execute()
         )
     finally:
         if results.samples:

@@ -12,9 +12,9 @@ import typer
 
 from splitserve.cli.progress import Progress, note
 from splitserve.cli.target import DEFAULT_SERVER, AdminKey, ApiKey, CaFile, Server, Target, Tls
-from splitserve.errors import InvalidRequestError
-from splitserve.records import ProfileKind, Trace
-from splitserve.terminal import one_line
+from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.records import ProfileKind, Trace
+from splitserve.protocol.terminal import one_line
 
 if TYPE_CHECKING:
     from splitserve.client import Client

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Self
 
-from splitserve.terminal import one_line
+from splitserve.protocol.terminal import one_line
 
 _FIRST_LINE_S = 2.0  # what is over sooner needs no mention in a log
 _LINE_INTERVAL_S = 15.0

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from splitserve.cli.flags import read_flags, with_flags
-from splitserve.errors import UnavailableError
+from splitserve.protocol.errors import UnavailableError
 from splitserve.settings import (
     DEFAULT_MODEL,
     DecoderSettings,
@@ -62,9 +62,9 @@ def decoder(model: Model = DEFAULT_MODEL, **flags: Any) -> None:
 def _prepare(kind: type[Settings], model: str, flags: dict[str, Any]) -> Settings:
     require_linux()
     settings = kind(model=model, **read_flags(kind, flags))
-    from shared import logs
+    from shared.telemetry import logs
 
-    logs.configure(settings)
+    logs.configure(settings.log_level, settings.log_format)
     # Until a service sets its own handlers it holds nothing, and may die where it stands.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return settings

@@ -6,7 +6,7 @@ import typer
 
 from splitserve.cli.progress import Progress
 from splitserve.cli.target import DEFAULT_SERVER, AdminKey, ApiKey, CaFile, Server, Target, Tls
-from splitserve.records import WakeTag
+from splitserve.protocol.records import WakeTag
 
 
 def sleep(

@@ -8,8 +8,8 @@ import typer
 from msgspec.structs import astuple
 
 from splitserve.cli.target import DEFAULT_SERVER, ApiKey, CaFile, Server, Target, Tls
-from splitserve.records import MemoryBudget, PoolStatus, Status
-from splitserve.terminal import one_line
+from splitserve.protocol.records import MemoryBudget, PoolStatus, Status
+from splitserve.protocol.terminal import one_line
 
 
 def status(

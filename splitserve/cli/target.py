@@ -12,8 +12,8 @@ import typer
 
 from splitserve.cli.flags import options_of, read_flags, with_flags
 from splitserve.cli.progress import Progress
-from splitserve.errors import NotFoundError, UnavailableError
-from splitserve.records import ModelInfo
+from splitserve.protocol.errors import NotFoundError, UnavailableError
+from splitserve.protocol.records import ModelInfo
 from splitserve.settings import DEFAULT_MODEL, ServerSettings, check_address, require_linux
 
 if TYPE_CHECKING:
@@ -132,10 +132,10 @@ def running(target: Target, settings: ServerSettings | None) -> Iterator[Target]
     if settings is None:
         yield target
         return
-    from shared import logs
+    from shared.telemetry import logs
     from splitserve.launcher import Launcher
 
-    logs.configure(settings)
+    logs.configure(settings.log_level, settings.log_format)
     with Launcher(settings) as launcher:
         launcher.wait_for_model()  # a download draws its own bars
         with Progress(f"Loading {settings.model}"):

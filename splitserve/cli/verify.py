@@ -6,12 +6,12 @@ import typer
 
 from splitserve.cli.progress import Progress, note
 from splitserve.cli.target import DEFAULT_SERVER, ApiKey, CaFile, Server, Target, Tls
-from splitserve.errors import SplitserveError
-from splitserve.records import Request
+from splitserve.protocol.errors import SplitserveError
+from splitserve.protocol.records import Request
 from splitserve.settings import check_address
 
 if TYPE_CHECKING:
-    from splitserve.verify import Difference
+    from splitserve.tools.verify import Difference
 
 
 def verify(
@@ -29,7 +29,7 @@ def verify(
     """Check that a server gives the same bits alone and in a crowd, or as another server."""
     import asyncio
 
-    from splitserve.verify import probes
+    from splitserve.tools.verify import probes
 
     target = Target(server, api_key, tls, ca_file)
     other = None
@@ -56,7 +56,7 @@ def verify(
 async def _compare(
     target: Target, other: Target | None, probes: dict[str, Request], crowd: int
 ) -> "dict[str, Difference | None]":
-    from splitserve.verify import earliest, run_alone, run_in_crowd
+    from splitserve.tools.verify import earliest, run_alone, run_in_crowd
 
     async with target.async_client() as client:
         alone = await run_alone(client, probes)

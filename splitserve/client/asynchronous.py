@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import grpc
 
-from splitserve import wire
 from splitserve.client.connection import DEFAULT_ADDRESS, Connection
 from splitserve.client.questions import Source, question_request
-from splitserve.records import (
+from splitserve.protocol import wire
+from splitserve.protocol.records import (
     Detail,
     ModelInfo,
     ProfileKind,

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from splitserve.errors import (
+from splitserve.protocol.errors import (
     AuthenticationError,
     InvalidRequestError,
     UnavailableError,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
-from splitserve.data_urls import decode_data_url, is_data_url
-from splitserve.errors import InvalidRequestError
-from splitserve.media_files import clip_kind, kind_by_name, read_whole
-from splitserve.records import Detail, Image, Media, Message, Request, Sampling
+from splitserve.client.media_files import clip_kind, kind_by_name, read_whole
+from splitserve.protocol.data_urls import decode_data_url, is_data_url
+from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.records import Detail, Image, Media, Message, Request, Sampling
 
 if TYPE_CHECKING:
     import PIL.Image

@@ -13,10 +13,10 @@ import time
 
 import msgspec
 
-from shared import logs
-from splitserve.errors import SplitserveError
+from shared.telemetry import logs
 from splitserve.launcher import messages
-from splitserve.launcher.messages import AnyOrder, Failed, Fetched, Listening, Working
+from splitserve.launcher.messages import AnyOrder, ChildFailed, Fetched, Listening, Working
+from splitserve.protocol.errors import SplitserveError
 
 ORPHAN_GRACE_S = 5.0
 
@@ -34,11 +34,11 @@ def main() -> int:
         return 1
     order: AnyOrder = msgspec.json.decode(text, type=AnyOrder)
     threading.Thread(target=_end_with_launcher, args=(line, order.folder), daemon=True).start()
-    logs.configure(order.settings)
+    logs.configure(order.settings.log_level, order.settings.log_format)
     try:
         _carry_out(order, line)
     except SplitserveError as error:
-        messages.send(line, Failed(str(error)))
+        messages.send(line, ChildFailed(str(error)))
         return 1
     except KeyboardInterrupt:  # asyncio puts Python's own handler back as its loop closes
         pass
@@ -56,7 +56,7 @@ def _carry_out(order: AnyOrder, line: socket.socket) -> None:
     match order:
         case messages.FetchModel(settings=settings):
             from decoder_service.models import describe_model
-            from shared.checkpoint import Checkpoint
+            from shared.model.checkpoint import Checkpoint
 
             spec = describe_model(Checkpoint.resolve(settings.model, settings.revision))
             messages.send(line, Fetched(tuple(spec.media_kinds)))

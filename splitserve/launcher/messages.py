@@ -42,12 +42,12 @@ class Working(Struct, frozen=True, tag=True):
     finished: bool
 
 
-class Failed(Struct, frozen=True, tag=True):
+class ChildFailed(Struct, frozen=True, tag=True):
     reason: str
 
 
 AnyOrder = FetchModel | RunEncoder | RunDecoder
-Report = Fetched | Listening | Working | Failed
+Report = Fetched | Listening | Working | ChildFailed
 
 
 def send(line: socket.socket, message: AnyOrder | Report) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from splitserve.launcher import messages
 from splitserve.launcher.crashes import Reached
-from splitserve.launcher.messages import AnyOrder, Failed, Listening, Report, Working
+from splitserve.launcher.messages import AnyOrder, ChildFailed, Listening, Report, Working
 
 
 class Child:
@@ -47,7 +47,7 @@ class Child:
         return self.exit_code is None
 
     def cause_of_death(self) -> str:
-        if isinstance(self.report, Failed):
+        if isinstance(self.report, ChildFailed):
             return self.report.reason
         if self.exit_code is not None and self.exit_code < 0:
             hint = ", as happens when memory runs out" if self.exit_code == -signal.SIGKILL else ""

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from splitserve.errors import SplitserveError, StartupError, UnavailableError
 from splitserve.launcher.crashes import Crashes, Reached
 from splitserve.launcher.messages import Fetched, FetchModel, Listening, RunDecoder, RunEncoder
 from splitserve.launcher.process import Child
+from splitserve.protocol.errors import SplitserveError, StartupError, UnavailableError
 from splitserve.settings import ServerSettings, require_linux
 
 STOP_GRACE_S = 10.0  # between asking a service to stop at once and killing it

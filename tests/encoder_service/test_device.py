@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from encoder_service import profile, regions
-from encoder_service.share import prove_share
-from shared.device import Memory, Usage
+from encoder_service.memory_budget import check_memory_budget
+from shared.device import Memory, MemoryUsage
 from shared.device.cpu import CpuDevice
 from shared.region import AttachError
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 from splitserve.settings import MIB, EncoderSettings
 from tests.support.encoders import (
     asynchronous,
@@ -66,7 +66,7 @@ class Measured(CpuDevice):
     def measure(self, run):
         computed = run() is not None
         self.pieces += computed
-        return Usage(200 * MIB, (200 + 50 * computed) * MIB)
+        return MemoryUsage(200 * MIB, (200 + 50 * computed) * MIB)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_the_share_is_proved_on_the_largest_piece_on_a_gpu_or_where_it_is_tight(
     model = dataclasses.replace(tiny_encoder(), device=device, settings=settings)
     if error:
         with pytest.raises(StartupError, match=error):
-            prove_share(model)
+            check_memory_budget(model)
     else:
-        prove_share(model)
+        check_memory_budget(model)
     assert device.pieces == pieces
 
 

@@ -12,9 +12,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from encoder_service import main, regions
-from shared import logs, telemetry
 from shared.region import AttachError
-from splitserve.errors import InvalidRequestError, SplitserveError
+from shared.telemetry import logs, tracing
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 from splitserve.settings import EncoderSettings
 from tests.support.encoders import (
     asynchronous,
@@ -32,7 +32,7 @@ def traced(work):
     """The spans of `work(request)`, where `request()` opens the caller's span."""
     trace_id, headers = new_trace()
     with exported() as collector:
-        asynchronous(work)(lambda: telemetry.serving_span("caller", headers.items(), "r1"))
+        asynchronous(work)(lambda: tracing.serving_span("caller", headers.items(), "r1"))
     return collector.trace(trace_id), collector.raw
 
 
@@ -70,7 +70,7 @@ def test_an_items_spans_join_the_callers_trace_with_counts_and_bytes(transport, 
 
 
 def test_a_retry_is_an_event_on_the_callers_span(monkeypatch):
-    monkeypatch.setattr("decoder_service.engine.encoders.link._HANDSHAKE_INTERVAL_S", 0.05)
+    monkeypatch.setattr("decoder_service.encoder_client.link._HANDSHAKE_INTERVAL_S", 0.05)
 
     async def work(request):
         async with held_encoder() as (address, tower), decoder(address) as ours:
@@ -96,17 +96,17 @@ def test_a_retry_is_an_event_on_the_callers_span(monkeypatch):
 async def test_the_encoders_log_lines_carry_the_callers_ids(caplog):
     handler = logging.StreamHandler(io.StringIO())
     handler.setFormatter(logs._Json())
-    logger = logging.getLogger("encoder_service.servicer")
+    logger = logging.getLogger("encoder_service.api.servicer")
     caplog.set_level(logging.INFO, logger.name)
     trace_id, headers = new_trace()
     logger.addHandler(handler)
     try:
         async with held_encoder() as (address, tower), decoder(address) as ours:
             tower.let()
-            with telemetry.serving_span("caller", headers.items(), "good"):
+            with tracing.serving_span("caller", headers.items(), "good"):
                 await ours.encode(item(1))
             tower.compute = lambda piece: 1 / 0
-            with telemetry.serving_span("caller", (), "bad"), pytest.raises(SplitserveError):
+            with tracing.serving_span("caller", (), "bad"), pytest.raises(SplitserveError):
                 await ours.encode(item(1))
     finally:
         logger.removeHandler(handler)

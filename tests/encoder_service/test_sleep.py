@@ -9,12 +9,12 @@ import weakref
 import grpc
 import pytest
 
-from decoder_service.engine.encoders import link
-from decoder_service.worker.messages import Hold
+from decoder_service.encoder_client import link
+from decoder_service.worker.messages import MemoryState
 from encoder_service import sleep
-from encoder_service.model import Model
-from shared.checkpoint import Checkpoint
-from splitserve.errors import UnavailableError
+from encoder_service.model import EncoderModel
+from shared.model.checkpoint import Checkpoint
+from splitserve.protocol.errors import UnavailableError
 from splitserve.settings import EncoderSettings
 from splitserve.v1 import encoder_pb2 as pb
 from splitserve.v1.encoder_pb2_grpc import EncoderStub
@@ -44,7 +44,7 @@ def folder(tiny, tmp_path):
 
 @pytest.fixture
 def model(folder):
-    return Model.load(Checkpoint(folder), EncoderSettings(dtype="float32", device="cpu"))
+    return EncoderModel.load(Checkpoint(folder), EncoderSettings(dtype="float32", device="cpu"))
 
 
 async def met(*decoders):
@@ -125,7 +125,7 @@ async def test_the_ranks_go_back_to_sleep_when_an_encoder_cannot_wake(model, fol
         shutil.rmtree(folder)
         with pytest.raises(UnavailableError, match="cannot wake"):
             await engine.wake(())
-        assert engine._parts.pipeline._held == Hold("disk", kv_cache=False)
+        assert engine._components.pipeline._held == MemoryState("disk", kv_cache=False)
         shutil.copytree(tiny, folder)
         await engine.wake(())
         assert bits(await answer(engine, request)) == before

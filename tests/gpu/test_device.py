@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from decoder_service.scheduler.plan import Load
+from decoder_service.plan import Load
 from decoder_service.worker.loader import BlockLoader
 from shared.device import Copy, open_device, resolve
 from shared.region import Geometry, Grant, Mapping, Region

@@ -14,7 +14,7 @@ from shared import cores
 def party(tmp_path):
     """Makes parties to twelve cores, which see nobody outside the test."""
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(cores.Share(12, tmp_path)))
+        yield lambda: stack.enter_context(closing(cores.CoreShare(12, tmp_path)))
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_party_pinned_to_other_cores_is_no_rival(party, look, monkeypatch):
 def test_a_killed_process_gives_its_part_back(party, look, tmp_path):
     script = (
         "import sys; from shared import cores\n"
-        "with cores.Share(12, sys.argv[1]).working(): print(flush=True); sys.stdin.read()"
+        "with cores.CoreShare(12, sys.argv[1]).working(): print(flush=True); sys.stdin.read()"
     )
     me, pipe = party(), subprocess.PIPE
     with subprocess.Popen(

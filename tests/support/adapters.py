@@ -4,15 +4,15 @@ import functools
 
 import torch
 
-from encoder_service.model import Model
-from shared.checkpoint import Checkpoint
-from shared.layout import MediaItem
+from encoder_service.model import EncoderModel
+from shared.model.checkpoint import Checkpoint
+from shared.model.layout import MediaItem
 from splitserve.settings import EncoderSettings
 from tests.support.families import seeded_checkpoint
 
 
 def load_encoder(folder, dtype="float32", device="cpu"):
-    return Model.load(Checkpoint(folder), EncoderSettings(dtype=dtype, device=device))
+    return EncoderModel.load(Checkpoint(folder), EncoderSettings(dtype=dtype, device=device))
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def command(*arguments, env=None):
     with (
         mock.patch("sys.argv", ["splitserve", *map(str, arguments)]),
         mock.patch.dict(os.environ, environment(env), clear=True),
-        mock.patch("shared.logs.configure"),  # pytest owns this process's logging
+        mock.patch("shared.telemetry.logs.configure"),  # pytest owns this process's logging
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):

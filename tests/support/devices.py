@@ -12,7 +12,7 @@ DTYPES = ("float32", "float16") if INTERPRETED else ("float32", "bfloat16", "flo
 def device_under_test():
     """Its name. TEST_DEVICE=cpu checks the tests themselves. Without the device the run ends."""
     from shared.device import resolve
-    from splitserve.errors import StartupError
+    from splitserve.protocol.errors import StartupError
 
     name = os.environ.get("TEST_DEVICE", "cuda:0")
     try:

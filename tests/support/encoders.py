@@ -10,15 +10,15 @@ import signal
 import threading
 from contextlib import asynccontextmanager, contextmanager
 
-from decoder_service.engine.encoders import Encoders
+from decoder_service.encoder_client import EncoderClient
 from encoder_service import main
+from encoder_service.api.servicer import EncoderServicer
+from encoder_service.api.uploads import Uploads
 from encoder_service.families.idefics3 import Idefics3
-from encoder_service.model import Model
-from encoder_service.servicer import EncoderServicer
-from encoder_service.uploads import Uploads
-from shared.checkpoint import Checkpoint
+from encoder_service.model import EncoderModel
 from shared.device.cpu import CpuDevice
-from shared.layout import MediaItem
+from shared.model.checkpoint import Checkpoint
+from shared.model.layout import MediaItem
 from shared.region import Geometry, Grant, Mapping, Region
 from splitserve.settings import DecoderSettings, EncoderSettings
 from tests.support.pictures import picture
@@ -35,7 +35,9 @@ def item(source, low_detail=False, **options):
 
 @functools.cache
 def tiny_encoder(dtype="float32"):
-    return Model.load(Checkpoint(tiny_checkpoint()), EncoderSettings(dtype=dtype, device="cpu"))
+    return EncoderModel.load(
+        Checkpoint(tiny_checkpoint()), EncoderSettings(dtype=dtype, device="cpu")
+    )
 
 
 def rows_of(item, dtype="float32"):
@@ -142,7 +144,9 @@ async def decoder(*addresses, dtype="float32", **flags):
     model = tiny_encoder(dtype)
     row_bytes = model.row_bytes(model.adapter.describe(item(0)).row_width)
     region = Region.create(Geometry(256, BLOCK_ROWS, row_bytes))
-    encoders = Encoders(DecoderSettings(encoder=addresses, **flags), model.digest, dtype, region)
+    encoders = EncoderClient(
+        DecoderSettings(encoder=addresses, **flags), model.digest, dtype, region
+    )
     try:
         await encoders.start()
         yield Decoder(encoders, region)

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager, contextmanager
 
-from decoder_service.engine.engine import Engine
+from decoder_service.async_engine import AsyncEngine
 from splitserve import Image, Message, Request, Sampling, join_replies
 from splitserve.settings import DecoderSettings
 from tests.support.servers import start
@@ -20,7 +20,7 @@ def encoder_service(model, *flags):
 
 @asynccontextmanager
 async def running_engine(model, **settings):
-    engine = Engine(DecoderSettings(model=str(model), **settings))
+    engine = AsyncEngine(DecoderSettings(model=str(model), **settings))
     ready = asyncio.get_running_loop().create_future()
     running = asyncio.create_task(engine.run(on_ready=lambda: ready.set_result(None)))
     try:

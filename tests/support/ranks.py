@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from decoder_service.models import describe_model
 from decoder_service.models.shard import plan_shards
-from decoder_service.scheduler.plan import PAGE_TOKENS, Chunk, Load, Open, Plan, Rows, SamplerSpec
-from decoder_service.worker.messages import Failed, Start, Step
-from shared.checkpoint import Checkpoint
-from shared.region import Grant, Mapping, Piece
+from decoder_service.plan import Chunk, EmbeddingRows, Load, NewSequence, Plan, SamplerSpec
+from decoder_service.worker.messages import Failed, RankConfig, RankSettings, Step
+from shared.model.checkpoint import Checkpoint
+from shared.model.paging import PAGE_TOKENS
+from shared.region import Grant, Mapping, RowWrite
 from splitserve.settings import DecoderSettings
 
 MAX_MODEL_LEN = 256
@@ -39,7 +40,7 @@ def write(region, item, blocks, rows):
     region.grant(item, blocks)
     with closing(Mapping.attach(region.name)) as mapping:
         grant = Grant(region.name, item, blocks)
-        mapping.write(Piece(grant, 0, rows.view(torch.uint8).numpy().tobytes()))
+        mapping.write(RowWrite(grant, 0, rows.view(torch.uint8).numpy().tobytes()))
     region.revoke(blocks)
     return Load(item, blocks, len(rows), len(rows))
 
@@ -49,8 +50,8 @@ def starts(folder, *, dtype="float32", segment=None, rendezvous="", **flags):
     spec = describe_model(checkpoint)
     eos = (checkpoint.config.get("text_config") or checkpoint.config).get("eos_token_id")
     return [
-        Start(
-            settings=settings,
+        RankConfig(
+            settings=RankSettings.of(settings),
             spec=spec,
             shard=shard,
             folder=str(folder),
@@ -129,7 +130,7 @@ class Job:
     prompt_length: int | None = None  # if some of `tokens` were generated earlier
     item: Load | None = None  # its rows stand for the tokens from position `item_at` on
     item_at: int = 0
-    opening: dict = field(default_factory=dict)  # more fields of its `Open`
+    opening: dict = field(default_factory=dict)  # more fields of its `NewSequence`
 
     def chunk_end(self, start, size):
         end = max(start + 1, min(start + size, len(self.tokens)))
@@ -139,7 +140,7 @@ class Job:
         if self.item is None:
             return ()
         first, stop = max(start, self.item_at), min(end, self.item_at + self.item.rows)
-        rows = Rows(self.item.item, first - self.item_at, first, stop - first)
+        rows = EmbeddingRows(self.item.item, first - self.item_at, first, stop - first)
         return (rows,) if first < stop else ()
 
 
@@ -158,7 +159,9 @@ def generate(pipeline, jobs, chunk_size=64):
     answers = [Answer() for _ in jobs]
     computed = [0] * len(jobs)
     opens = tuple(
-        Open(slot, job.tokens, job.prompt_length or len(job.tokens), job.sampler, **job.opening)
+        NewSequence(
+            slot, job.tokens, job.prompt_length or len(job.tokens), job.sampler, **job.opening
+        )
         for slot, job in enumerate(jobs)
     )
 

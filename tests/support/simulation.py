@@ -9,11 +9,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import chain
 
+from decoder_service.plan import Sample, SamplerSpec, StepResult
 from decoder_service.scheduler.blocks import BlockPool
-from decoder_service.scheduler.pages import pages_for
-from decoder_service.scheduler.plan import PAGE_TOKENS, Sample, SamplerSpec, StepResult
-from decoder_service.scheduler.scheduler import Limits, Scheduler
+from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import Placement, Run, Sequence
+from shared.model.paging import PAGE_TOKENS, pages_for
 
 BLOCK_ROWS = 4
 RUN_ROWS = 7
@@ -164,13 +164,13 @@ class Simulation:
         )
         stages = rng.randint(1, 3)
         self.depth = rng.choice((1, stages + 1, stages + 1))
-        self.limits = Limits(
+        self.limits = SchedulerLimits(
             step_tokens=rng.choice((1, 3, 16, 64)),
             sequences=rng.choice((1, 3, 16)),
             kv_pages=pages,
             prefix_cache=rng.random() < 0.8,
-            spread=min(stages, self.depth),
-            beside_streams=rng.choice((None, 2, 8)),
+            microbatches=min(stages, self.depth),
+            mixed_prefill_tokens=rng.choice((None, 2, 8)),
         )
         self.region = FakeRegion()
         self.ranks = FakeRanks(self.region)
@@ -279,7 +279,9 @@ class Simulation:
         assert pages.free + pages.cached + pages.held == pages.total
         assert pages.held == len({page for s in running for page in s.pages})
         assert blocks.free + blocks.cached + blocks.held + blocks.quarantined == blocks.total
-        assert blocks.held == len({b for s in running for item in s.holds for b in item.blocks})
+        assert blocks.held == len(
+            {b for s in running for item in s.held_items for b in item.blocks}
+        )
         assert blocks.total - blocks.free == len(self.region.numbers)
         for _, touched in self.in_flight:
             for sequence, its_pages in touched:

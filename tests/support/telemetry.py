@@ -14,7 +14,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from shared import telemetry
+from shared.telemetry import tracing
 from tests.support.servers import wait_for
 
 PROTOCOLS = ("grpc", "http/protobuf")
@@ -91,11 +91,11 @@ def exported(protocol="grpc", **variables):
     with (
         collecting(protocol) as collector,
         mock.patch.dict(os.environ, collector.variables | variables),
-        telemetry.exporting("decoder"),
+        tracing.exporting("decoder"),
     ):
         yield collector
         last, headers = new_trace()
-        with telemetry.serving_span("last", headers.items()):
+        with tracing.serving_span("last", headers.items()):
             pass
         wait_for(lambda: collector.trace(last))
 

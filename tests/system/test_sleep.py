@@ -10,7 +10,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from shared.checkpoint import Checkpoint
+from shared.model.checkpoint import Checkpoint
 from splitserve import Client, InvalidRequestError, UnavailableError, join_replies
 from tests.support.engines import REAL_MODEL, bits, chat
 from tests.support.pictures import picture

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from decoder_service.scheduler.plan import SamplerSpec
+from decoder_service.plan import SamplerSpec
 from decoder_service.worker.sampling.ranking import Row, best
 from decoder_service.worker.sampling.state import SamplerState
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from decoder_service.models.transformer import LOGIT_ROWS
-from decoder_service.scheduler.plan import (
+from decoder_service.plan import (
     Chunk,
     Plan,
     PromptScores,
@@ -14,11 +14,12 @@ from decoder_service.scheduler.plan import (
     Score,
     StepResult,
 )
-from decoder_service.worker.sampling import drawing, processing, shaping
-from decoder_service.worker.sampling.grammar import GrammarError, Vocabulary
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.sampling import drawing, processing, truncation
+from decoder_service.worker.sampling.grammar import GrammarError
 from decoder_service.worker.sampling.scoring import digest, score
 from decoder_service.worker.sampling.state import SamplerState
-from decoder_service.worker.sequence import Sequence
+from decoder_service.worker.sequence import SequenceState
 from shared.ops import Ops
 
 Logits = Callable[[list[int]], Tensor]  # of up to LOGIT_ROWS of the step's rows
@@ -30,12 +31,12 @@ _NO_TOKEN = (
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocabulary: Vocabulary) -> None:
-        self._ops, self._vocabulary = ops, vocabulary
+    def __init__(self, ops: Ops, tokenizer: GrammarTokenizer) -> None:
+        self._ops, self._tokenizer = ops, tokenizer
         self._states: dict[int, SamplerState] = {}
 
-    def open(self, slot: int, sequence: Sequence, spec: SamplerSpec) -> None:
-        self._states[slot] = SamplerState(sequence, spec, self._vocabulary)
+    def open(self, slot: int, sequence: SequenceState, spec: SamplerSpec) -> None:
+        self._states[slot] = SamplerState(sequence, spec, self._tokenizer)
 
     def close(self, slot: int) -> None:
         del self._states[slot]
@@ -96,7 +97,7 @@ class Sampler:
                 scored = score(self._ops, originals[index], token, spec.logprobs)
             if spec.digests:
                 digests = digest(originals[index]), digest(logits[index].cpu().numpy())
-            sequence.learn(sequence.length, token)
+            sequence.set_token(sequence.length, token)
             samples.append(Sample(slots[index], token, scored, digests, errors.get(index)))
         return samples
 
@@ -115,5 +116,5 @@ def _process(logits: Tensor, states: list[SamplerState]) -> dict[int, str]:
         except GrammarError as error:
             errors[index] = f"The structured output cannot go on: {error}"
     if on_gpu:
-        shaping.shape(logits, [state.spec for state in states])
+        truncation.truncate(logits, [state.spec for state in states])
     return errors

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-from decoder_service.scheduler.plan import Score
+from decoder_service.plan import Score
 from decoder_service.worker.sampling.ranking import Row, best, rank
 from shared.ops import Ops
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from decoder_service.scheduler.plan import SamplerSpec
-from decoder_service.worker.sampling.grammar import Grammar, Vocabulary
-from decoder_service.worker.sequence import Sequence
+from decoder_service.plan import SamplerSpec
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.sampling.grammar import Grammar
+from decoder_service.worker.sequence import SequenceState
 
 
 class SamplerState:
@@ -16,9 +17,11 @@ class SamplerState:
     with them, under async scheduling or after a preemption.
     """
 
-    def __init__(self, sequence: Sequence, spec: SamplerSpec, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, sequence: SequenceState, spec: SamplerSpec, tokenizer: GrammarTokenizer
+    ) -> None:
         self.sequence, self.spec = sequence, spec
-        self.grammar = None if spec.grammar is None else Grammar(spec.grammar, vocabulary)
+        self.grammar = None if spec.grammar is None else Grammar(spec.grammar, tokenizer)
         self.bias_tokens = np.array([token for token, _ in spec.logit_bias], np.intp)
         self.bias_values = np.array([value for _, value in spec.logit_bias], np.float32)
         # What would complete a bad word, by the tokens before it.

@@ -13,10 +13,10 @@ The parts are [rows; heads; splits; PADDED_DIM sums, the top score, the total an
 
 import triton.language as tl
 
-from shared.ops import interface
+from shared.model import paging
 from shared.ops.gpu.jit import inline, kernel
 
-PAGE_TOKENS = tl.constexpr(interface.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(paging.PAGE_TOKENS)
 MOST_HEADS = tl.constexpr(256)
 PART_TAIL = tl.constexpr(4)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that no difference of two is NaN

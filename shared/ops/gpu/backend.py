@@ -1,7 +1,7 @@
 """Checks tensors and launches the Triton kernels.
 
 Every compile-time constant follows from the model's shape and dtype, and only the grid from the
-batch. No call waits for the device, so none can check the indexes in `Rows`: the caller must.
+batch. No call waits for the device, so the caller must check the attention metadata.
 """
 
 import functools
@@ -13,11 +13,12 @@ import torch
 import triton
 from torch import Tensor
 
-from shared.activations import Activation
+from shared.model.activations import Activation
+from shared.model.paging import PAGE_TOKENS
 from shared.ops.forms import checked, head_count
 from shared.ops.gpu import attention, linear, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
-from shared.ops.interface import PAGE_TOKENS, KVCache, Ops, Rows, Weight
+from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 
 _MAX_HEAD_DIM = 256
 _BLOCK = 1024
@@ -161,11 +162,18 @@ class TritonOps(Ops):
         half = cos.shape[1]
         self._rope_kv(x.shape, half, *self._rotation(x, cos, sin, half), *[None] * 10)
 
-    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: Rows) -> None:
+    def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         self._rope_kv(k.shape, cache.head_dim // 2, *[None] * 7, *self._storing(k, v, cache, rows))
 
     def rope_kv(
-        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, rows: Rows
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        rows: AttentionMetadata,
     ) -> None:
         half = cache.head_dim // 2
         shape = k.shape[0], max(q.shape[1], k.shape[1])
@@ -181,7 +189,9 @@ class TritonOps(Ops):
         angles = *self._matrix(cos, x.shape[0], half), *self._matrix(sin, x.shape[0], half)
         return *self._matrix(x, *x.shape), head_count(x, 2 * half), *angles
 
-    def _storing(self, k: Tensor, v: Tensor, cache: KVCache, rows: Rows) -> tuple[Argument, ...]:
+    def _storing(
+        self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata
+    ) -> tuple[Argument, ...]:
         shape = k.shape[0], cache.kv_heads * cache.head_dim
         matrices = *self._matrix(k, *shape), *self._matrix(v, *shape)
         return *matrices, *self._paging(cache, rows, k.shape[0])
@@ -190,7 +200,7 @@ class TritonOps(Ops):
         self,
         q: Tensor,
         cache: KVCache,
-        rows: Rows,
+        rows: AttentionMetadata,
         out: Tensor,
         scale: float,
         kv_head_of: Tensor,
@@ -272,7 +282,7 @@ class TritonOps(Ops):
         dtype = x.dtype if x.dtype in _OPERANDS else torch.float32
         return self._checked(x, dtype, rows, columns), x.stride(0)
 
-    def _paging(self, cache: KVCache, rows: Rows, count: int) -> tuple[Argument, ...]:
+    def _paging(self, cache: KVCache, rows: AttentionMetadata, count: int) -> tuple[Argument, ...]:
         table = self._checked(rows.page_table, torch.int32, *rows.page_table.shape)
         vectors = (self._checked(v, torch.int32, count) for v in (rows.slots, rows.positions))
         return cache.data, cache.kv_heads, table, table.stride(0), *vectors

@@ -13,16 +13,16 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from decoder_service.api import serving
 from decoder_service.api.media_urls import MediaFetcher
-from decoder_service.engine.engine import Engine
+from decoder_service.async_engine import AsyncEngine
 from splitserve import (
     AsyncClient,
     InvalidRequestError,
     SplitserveError,
     Trace,
     UnavailableError,
-    wire,
 )
-from splitserve.errors import StartupError
+from splitserve.protocol import wire
+from splitserve.protocol.errors import StartupError
 from splitserve.settings import DecoderSettings
 from splitserve.v1.admin_pb2 import StopProfileRequest
 from splitserve.v1.admin_pb2_grpc import AdminStub
@@ -34,7 +34,7 @@ from tests.support.pictures import picture
 @asynccontextmanager
 async def edges(http_port=0):
     settings = DecoderSettings(grpc_port=0, http_port=http_port)
-    engine = Engine(settings)
+    engine = AsyncEngine(settings)
     async with (
         serving(engine, settings) as (address, url),
         httpx.AsyncClient(base_url=url, trust_env=False) as http,

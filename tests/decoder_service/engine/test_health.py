@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from decoder_service.api import serving
 from decoder_service.engine import watchdog
-from decoder_service.engine.pipeline import Pipeline, PipelineError
+from decoder_service.executor import Pipeline, PipelineError
 from decoder_service.scheduler.scheduler import Scheduler
 from splitserve import UnavailableError
 from splitserve.settings import DecoderSettings
@@ -64,7 +64,7 @@ def test_a_stuck_task_fails_health_and_readiness_until_it_goes_on(tiny, monkeypa
     async def check():
         async with probed(tiny) as (engine, http, is_healthy):
             gate = asyncio.Event()
-            news = engine._parts.loop._news
+            news = engine._components.loop._changed
             owner, name = (news, "wait") if task == "planning" else (Pipeline, "result")
             monkeypatch.setattr(owner, name, held_back(getattr(owner, name), gate))
             stalled = asyncio.create_task(answer(engine, REQUEST))

@@ -4,8 +4,8 @@ import pytest
 
 from decoder_service.models import describe_model
 from decoder_service.models.families import TEXT_MODELS
-from shared.checkpoint import Checkpoint
-from splitserve.errors import StartupError
+from shared.model.checkpoint import Checkpoint
+from splitserve.protocol.errors import StartupError
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 from msgspec import structs
 
 from decoder_service.models import describe_model
-from decoder_service.scheduler.plan import SamplerSpec
-from shared.checkpoint import Checkpoint
+from decoder_service.plan import SamplerSpec
+from shared.model.checkpoint import Checkpoint
 from shared.region import Geometry, Region
 from tests.support.families import FAMILIES, reference_model, seeded_checkpoint
 from tests.support.ranks import Job, generate, prompt, ranks, write

@@ -11,10 +11,10 @@ from decoder_service.models import describe_model
 from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard, plan_shards
 from decoder_service.models.weights import load_weights
-from decoder_service.scheduler.plan import SamplerSpec
-from shared.checkpoint import Checkpoint
+from decoder_service.plan import SamplerSpec
+from shared.model.checkpoint import Checkpoint
 from shared.ops import load_ops
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 from tests.support.ranks import Job, generate, prompt, ranks
 
 JOBS = [

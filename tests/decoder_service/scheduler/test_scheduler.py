@@ -1,9 +1,9 @@
 import pytest
 
+from decoder_service.plan import SamplerSpec
 from decoder_service.scheduler.blocks import BlockPool
-from decoder_service.scheduler.plan import SamplerSpec
-from decoder_service.scheduler.scheduler import Limits, Scheduler, TooLargeError
-from decoder_service.scheduler.sequence import Placement, Run, Sequence, Wait
+from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits, TooLargeError
+from decoder_service.scheduler.sequence import Placement, Run, Sequence, WaitReason
 from tests.support.simulation import BLOCK_ROWS, ROW_TOKEN, FakeRanks, FakeRegion, answer_alone
 
 
@@ -12,7 +12,9 @@ class Rig:
         self.region = FakeRegion()
         self.ranks = FakeRanks(self.region)
         self.blocks = BlockPool(blocks, BLOCK_ROWS, self.region)
-        limits = Limits(step_tokens=step_tokens, sequences=sequences, kv_pages=kv_pages, **limits)
+        limits = SchedulerLimits(
+            step_tokens=step_tokens, sequences=sequences, kv_pages=kv_pages, **limits
+        )
         self.scheduler = Scheduler(limits, self.blocks)
 
     def add(self, text=4, picture=None, rows=16, answer=8, token=2, **options):
@@ -58,9 +60,9 @@ def test_a_long_prompt_is_chunked_and_a_later_stream_still_gets_a_token_each_ste
     assert [spans(rig.step()) for _ in range(2)] == [[(0, 15), (0, 1)], [(15, 15), (1, 1)]]
 
 
-@pytest.mark.parametrize(("beside_streams", "tokens"), [(8, 9), (None, 63)])
-def test_a_prompt_takes_shorter_steps_only_while_a_stream_runs(beside_streams, tokens):
-    rig = Rig(beside_streams=beside_streams)
+@pytest.mark.parametrize(("mixed_prefill_tokens", "tokens"), [(8, 9), (None, 63)])
+def test_a_prompt_takes_shorter_steps_only_while_a_stream_runs(mixed_prefill_tokens, tokens):
+    rig = Rig(mixed_prefill_tokens=mixed_prefill_tokens)
     rig.add(text=0, answer=2)
     rig.add(text=299)
     assert [rig.step().chunks[-1].count for _ in range(3)] == [63, tokens, 64]
@@ -71,7 +73,7 @@ def test_prefill_runs_up_to_the_first_row_that_is_not_ready():
     rig.add(text=4, picture=1)
     assert spans(rig.step()) == [(0, 4)]
     assert rig.step() is None
-    assert rig.scheduler.waits() == {Wait.ENCODER: 1}
+    assert rig.scheduler.waits() == {WaitReason.ENCODER: 1}
     rig.encode(rows=6)
     assert spans(rig.step()) == [(4, 6)]
     rig.encode()
@@ -119,7 +121,7 @@ def test_a_locked_block_is_quarantined_until_its_writer_lets_go():
     rig.scheduler.remove(sequence)
     rig.add(picture=2, rows=32)
     rig.step()
-    assert (rig.blocks.quarantined, rig.scheduler.waits()) == (1, {Wait.REGION: 1})
+    assert (rig.blocks.quarantined, rig.scheduler.waits()) == (1, {WaitReason.REGION: 1})
     rig.region.locked.clear()
     rig.scheduler.retry_quarantined()
     assert spans(rig.step()) == [(0, 4)]
@@ -131,8 +133,8 @@ def test_text_passes_a_wait_for_blocks_but_a_smaller_picture_does_not():
     small, text = rig.add(picture=3, rows=4), rig.add()
     rig.step()
     assert rig.scheduler.running == [first, text]
-    assert large.wait == small.wait == Wait.REGION
-    assert not large.pages and not large.holds
+    assert large.wait == small.wait == WaitReason.REGION
+    assert not large.pages and not large.held_items
 
 
 def test_nobody_passes_a_wait_for_pages():
@@ -142,7 +144,7 @@ def test_nobody_passes_a_wait_for_pages():
     rig.add(text=1)
     rig.step()
     assert rig.scheduler.running == [first]
-    assert rig.scheduler.waits() == {Wait.KV_CACHE: 2}
+    assert rig.scheduler.waits() == {WaitReason.KV_CACHE: 2}
 
 
 @pytest.mark.parametrize("scarce", [{"kv_pages": 2}, {"blocks": 4}, {"sequences": 1}], ids=str)
@@ -183,7 +185,7 @@ def test_a_step_is_planned_before_its_input_is_known_and_a_stop_discards_its_tok
 
 
 def test_running_sequences_are_spread_over_the_stages():
-    rig = Rig(spread=2)
+    rig = Rig(microbatches=2)
     for _ in range(4):
         rig.add()
     slots = [{chunk.slot for chunk in rig.scheduler.plan().chunks} for _ in range(3)]
@@ -232,8 +234,8 @@ def test_a_sequence_that_keeps_crashing_runs_alone_until_it_makes_a_token():
 @pytest.mark.parametrize(
     ("fits", "too_large", "pool"),
     [
-        ({"picture": 1, "rows": 32}, {"picture": 1, "rows": 33}, Wait.REGION),
-        ({"answer": 508}, {"answer": 509}, Wait.KV_CACHE),
+        ({"picture": 1, "rows": 32}, {"picture": 1, "rows": 33}, WaitReason.REGION),
+        ({"answer": 508}, {"answer": 509}, WaitReason.KV_CACHE),
     ],
 )
 def test_what_could_never_fit_is_refused_at_once(fits, too_large, pool):

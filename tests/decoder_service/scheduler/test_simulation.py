@@ -39,7 +39,7 @@ def test_every_sequence_ends_with_the_answer_it_has_alone(seeds):
 
 
 def test_the_simulation_catches_pages_freed_in_flight_and_prints_its_seed(monkeypatch):
-    monkeypatch.setattr(Admission, "_dismiss", Admission._release)
+    monkeypatch.setattr(Admission, "_release_when_idle", Admission._release)
     with pytest.raises(AssertionError, match=r"(?s)freed in flight.*seed=\d+"):
         simulate(range(20))
 
@@ -60,6 +60,6 @@ def test_the_simulation_catches_a_chunk_that_cuts_a_span(monkeypatch):
 
 
 def test_the_simulation_catches_a_scheduler_that_never_preempts(monkeypatch):
-    monkeypatch.setattr(Admission, "_take_back", lambda *_: False)
+    monkeypatch.setattr(Admission, "_preempt_for", lambda *_: False)
     with pytest.raises(AssertionError, match="never ended"):
         simulate(range(20))

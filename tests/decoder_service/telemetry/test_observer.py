@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from decoder_service.engine.pipeline import Pipeline
-from splitserve.errors import InvalidRequestError
+from decoder_service.executor import Pipeline
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.encoders import asynchronous, encoder, held_encoder, until
 from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
@@ -132,12 +132,12 @@ async def test_a_preemption_is_an_event_and_its_recomputation_adds_no_span(tiny)
     small = {"kv_cache_tokens": 128, "max_model_len": 128, "prefix_cache": False}
     with exported() as collector:
         async with engine_on(tiny, **small) as engine:
-            await engine._parts.loop.pause()  # so that they start together
+            await engine._components.loop.pause()  # so that they start together
             both = asyncio.gather(
                 traced(engine, request), traced(engine, replace(request, priority=1))
             )
             await until(lambda: sum(engine.status().waiting.values()) == 2)
-            engine._parts.loop.resume()
+            engine._components.loop.resume()
             urgent, patient = await both
             assert scrape_of(engine)("splitserve_preemptions_total") >= 1
 

@@ -7,16 +7,18 @@ import torch
 from msgspec import structs
 
 from decoder_service.models.shard import Shard
-from decoder_service.scheduler.plan import Chunk, Open, SamplerSpec
-from decoder_service.worker.groups import StagedGroup
-from decoder_service.worker.inputs import Inputs
-from decoder_service.worker.sequence import Sequence
-from decoder_service.worker.transport import Transport
+from decoder_service.plan import Chunk, NewSequence, SamplerSpec
+from decoder_service.worker.distributed.groups import StagedGroup
+from decoder_service.worker.distributed.transport import Transport
+from decoder_service.worker.inputs import InputBatch
+from decoder_service.worker.sequence import SequenceState
 from tests.support.late_device import LateDevice
 from tests.support.ranks import starts
 
 SEQUENCES = {
-    slot: Sequence(Open(slot, tuple(range(slot, 40)), 30, SamplerSpec(), spans=((2, 6),)), 64)
+    slot: SequenceState(
+        NewSequence(slot, tuple(range(slot, 40)), 30, SamplerSpec(), spans=((2, 6),)), 64
+    )
     for slot in (0, 3)
 }
 
@@ -34,7 +36,7 @@ def test_inputs_with_their_own_device_memory_equal_those_on_the_host(start):
         tensors = rows.page_table, inputs.tokens(chunks, SEQUENCES), *(t[:count] for t in by_row)
         return [tensor.tolist() for tensor in tensors]
 
-    host, mirrored = Inputs(start, None), Inputs(start, LateDevice())
+    host, mirrored = InputBatch(start, None), InputBatch(start, LateDevice())
     steps = (
         (Chunk(3, 0, 9, False, new_pages=(5,)), Chunk(0, 0, 16, False, new_pages=(2,))),
         (Chunk(0, 16, 7, False, new_pages=(8,)), Chunk(3, 9, 1, False)),
@@ -46,7 +48,7 @@ def test_inputs_with_their_own_device_memory_equal_those_on_the_host(start):
 
 def test_a_chunk_that_cuts_a_span_is_refused(start):
     with pytest.raises(ValueError, match="cuts the span from 2 to 6"):
-        Inputs(start, None).place((Chunk(0, 0, 4, False, new_pages=(1,)),), SEQUENCES)
+        InputBatch(start, None).place((Chunk(0, 0, 4, False, new_pages=(1,)),), SEQUENCES)
 
 
 def test_ranks_that_share_a_gpu_pass_tensors_through_host_buffers(tmp_path, monkeypatch):
@@ -55,8 +57,8 @@ def test_ranks_that_share_a_gpu_pass_tensors_through_host_buffers(tmp_path, monk
     whole = torch.arange(15.0).view(3, 5)
 
     def run(shard):
-        transport = Transport(shard, f"{tmp_path}/r", 60, LateDevice(), crowded=True)
-        transport._greet(torch.device("cpu"))  # NCCL's first exchange must not hang either
+        transport = Transport(shard, f"{tmp_path}/r", 60, LateDevice(), shared_gpu=True)
+        transport._warm_up(torch.device("cpu"))  # NCCL's first exchange must not hang either
         matrix, split = torch.zeros(3, 5), shard.columns(5)
         if shard.first:
             matrix[:, split.own] = whole[:, split.own]

@@ -3,10 +3,10 @@ from contextlib import closing
 import pytest
 import torch
 
-from decoder_service.scheduler.plan import Chunk, Load, Open, Plan, Rows, SamplerSpec
+from decoder_service.plan import Chunk, EmbeddingRows, Load, NewSequence, Plan, SamplerSpec
 from decoder_service.worker.loader import BlockLoader
-from shared.checkpoint import Checkpoint
 from shared.device.cpu import CpuDevice
+from shared.model.checkpoint import Checkpoint
 from shared.region import Geometry, Mapping, Region
 from tests.support.late_device import LateDevice
 from tests.support.ranks import Job, generate, pages_of, prompt, ranks, write
@@ -80,7 +80,9 @@ def test_a_row_that_has_not_landed_is_never_used():
     with region_of() as region, loader_of(region) as loader:
         loader.load((Load(1, (0, 1), 7, ready_rows=1),))
         with pytest.raises(ValueError, match="has not been loaded"):
-            loader.insert((Chunk(0, 0, 4, False, rows=(Rows(1, 0, 0, 4),)),), torch.empty(4, WIDTH))
+            loader.insert(
+                (Chunk(0, 0, 4, False, rows=(EmbeddingRows(1, 0, 0, 4),)),), torch.empty(4, WIDTH)
+            )
 
 
 def test_every_first_stage_rank_loads_and_rows_stand_in_for_their_tokens(tiny, monkeypatch):
@@ -93,9 +95,9 @@ def test_every_first_stage_rank_loads_and_rows_stand_in_for_their_tokens(tiny, m
     with region_of() as region, ranks(tiny, pp=2, tp=2, segment=region.name) as running:
         [text, blank] = generate(running, [Job(tokens, 1, digests), Job(blanked, 1, digests)])
         loads = (write(region, 1, (6, 1, 4), rows),)
-        opens = (Open(0, blanked, 12, digests), Open(1, (1, 2, 3), 3, digests))
-        early = Chunk(0, 0, 5, False, None, pages_of(0), (Rows(1, 0, 2, 3),))
-        late = Chunk(0, 5, 7, True, rows=(Rows(1, 3, 5, 6),))
+        opens = (NewSequence(0, blanked, 12, digests), NewSequence(1, (1, 2, 3), 3, digests))
+        early = Chunk(0, 0, 5, False, None, pages_of(0), (EmbeddingRows(1, 0, 2, 3),))
+        late = Chunk(0, 5, 7, True, rows=(EmbeddingRows(1, 3, 5, 6),))
         running.submit(Plan(0, opens=opens, loads=loads, chunks=(early,)))
         running.submit(Plan(1, loads=loads, chunks=(Chunk(1, 0, 3, False, None, (99,)), late)))
         running.result()

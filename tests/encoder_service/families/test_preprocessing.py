@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import transformers
 
-from shared.layout import MediaItem
-from splitserve.errors import InvalidRequestError
+from shared.model.layout import MediaItem
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.adapters import items_of, load_encoder, pixel_values, seeded_encoder
 from tests.support.clips import audio_file, clip, melody, sound
 from tests.support.families import seeded_checkpoint

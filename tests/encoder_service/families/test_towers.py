@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 from tests.support.adapters import items_of, load_encoder, rows, seeded_encoder
 from tests.support.families import FAMILIES, seeded_checkpoint
 from tests.support.media_cases import CASES, Case, File

@@ -3,7 +3,7 @@ import pytest
 
 from encoder_service.media import audio
 from encoder_service.media.audio import decode_audio
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.clips import audio_file, clip, melody, sound
 from tests.support.pictures import picture
 

@@ -12,7 +12,7 @@ from PIL.Image import Resampling, Transpose
 
 from encoder_service.media import picture as module
 from encoder_service.media.picture import Picture
-from splitserve.errors import InvalidRequestError
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.pictures import drawing, saved
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:::PIL\..*")  # as the module under test does

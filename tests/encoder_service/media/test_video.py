@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from encoder_service.media import timeline, video
-from encoder_service.media.video import Video
-from splitserve.errors import InvalidRequestError
+from encoder_service.media import frame_index, video
+from encoder_service.media.video import VideoReader
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.clips import looped, sound, video_file
 from tests.support.pictures import drawing, picture
 
@@ -34,7 +34,7 @@ def counting(frames=FRAMES, fps=10, **options):
 
 
 def opened(data):
-    return Video(data, 10**8)
+    return VideoReader(data, 10**8)
 
 
 KINDS = {
@@ -145,12 +145,12 @@ def test_a_bad_file_is_refused_in_one_line(make, message):
 
 def test_what_a_small_file_can_cost_is_bounded(monkeypatch):
     with pytest.raises(InvalidRequestError, match="64 x 48, and the limit is 3,000"):
-        Video(counting(1), 3000)
+        VideoReader(counting(1), 3000)
     monkeypatch.setattr(video, "_MOST_PIXELS_FOR_A_FRAME", 20 * 64 * 48)
     opened(counting()).check_cost([39])
     with pytest.raises(InvalidRequestError, match="too much decoding"):
         opened(counting(g="100")).check_cost([39])
-    monkeypatch.setattr(timeline, "_MOST_FRAMES", FRAMES - 1)
+    monkeypatch.setattr(frame_index, "_MOST_FRAMES", FRAMES - 1)
     with pytest.raises(InvalidRequestError, match="over 39 frames"):
         opened(counting())
 

@@ -7,7 +7,7 @@ import torch
 from shared.device import Memory, open_device, resolve
 from shared.device.cpu import host_memory
 from shared.ops.memory import untouched
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 MIB = 2**20
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from shared.ops import PAGE_TOKENS, Rows
+from shared.model.paging import PAGE_TOKENS
+from shared.ops import AttentionMetadata
 from tests.support.devices import INTERPRETED, rounded
 
 SCALE = 0.3
@@ -30,7 +31,9 @@ class Sequence:
         self.cache.data.fill_(torch.nan)
 
     def rows(self, at):
-        return Rows(self.table, ints([1] * len(at)), ints(at), ints(self.last_visible[at]))
+        return AttentionMetadata(
+            self.table, ints([1] * len(at)), ints(at), ints(self.last_visible[at])
+        )
 
     def write(self, at):
         self.ops.write_kv(self.k[at], self.v[at], self.cache, self.rows(at))

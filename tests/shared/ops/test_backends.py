@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shared.ops
-from shared.ops import Rows, backends, load_ops
+from shared.ops import AttentionMetadata, backends, load_ops
 
 CPU = torch.device("cpu")
 
@@ -65,7 +65,7 @@ def test_a_replay_reads_inputs_and_positions_anew(ops):
     weight, cache = ops.pack(torch.randn(48, 16)), ops.new_kv(2, 1, 16, torch.float32)
     x, qkv, out = torch.zeros(1, 16), torch.empty(1, 48), torch.zeros(1, 16)
     position, heads = ints(0), ints(0)
-    rows, (q, k, v) = Rows(ints([1, 0]), ints(0), position, position), qkv.chunk(3, 1)
+    rows, (q, k, v) = AttentionMetadata(ints([1, 0]), ints(0), position, position), qkv.chunk(3, 1)
 
     def step():
         ops.linear(x, weight, qkv)
@@ -109,7 +109,7 @@ def test_a_tensor_of_the_wrong_form_is_refused(native, x):
 )
 def test_an_index_outside_the_cache_is_refused(native, slot, position):
     cache, x = native.new_kv(2, 1, 8, torch.float32), torch.ones(1, 8)
-    rows = Rows(ints([0, 2, -1]), ints(slot), ints(position), ints(position))
+    rows = AttentionMetadata(ints([0, 2, -1]), ints(slot), ints(position), ints(position))
     with pytest.raises(IndexError):
         native.write_kv(x, x, cache, rows)
     with pytest.raises(IndexError):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shared.ops import Rows
+from shared.ops import AttentionMetadata
 from tests.support.devices import DTYPES, INTERPRETED
 
 ROWS = 70
@@ -73,10 +73,10 @@ def attention(ops, dtype, width):
     cache.data.normal_()
     heads = torch.zeros(2, dtype=torch.int32)
     k, v = torch.randn(2, ROWS, 18)
-    ops.write_kv(k, v, cache, Rows(table, slots, positions, positions))
+    ops.write_kv(k, v, cache, AttentionMetadata(table, slots, positions, positions))
 
     def compute(x, at):
-        rows, q = Rows(table, slots[at], positions[at], positions[at]), x[:, :36]
+        rows, q = AttentionMetadata(table, slots[at], positions[at], positions[at]), x[:, :36]
         ops.write_kv(k[at], v[at], cache, rows)
         return into(q, lambda out: ops.attention(q, cache, rows, out, 0.2, heads))
 

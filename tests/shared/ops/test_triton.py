@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shared.ops import Rows
+from shared.ops import AttentionMetadata
 from tests.support.devices import INTERPRETED
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
@@ -75,7 +75,7 @@ def products(ops, dtype, head_dim, rows=3, shift=0, heads=2):
         deep = [torch.zeros(width, 4096, dtype=dtype)] * (1 + gated)
         ops.linear(matrix(4096, dtype), (ops.pack_gated if gated else ops.pack)(*deep), operand)
     cache = ops.new_kv(2, heads, head_dim, dtype)
-    where = Rows(torch.zeros(1, 100 + rows, dtype=torch.int32), ints(), ints(), ints())
+    where = AttentionMetadata(torch.zeros(1, 100 + rows, dtype=torch.int32), ints(), ints(), ints())
     q, angles = matrix(width), matrix(head_dim // 2)
     ops.rope_kv(q, q, q, angles, angles, cache, where)
     ops.attention(q, cache, where, operand, 1.0, torch.zeros(heads, dtype=torch.int32))

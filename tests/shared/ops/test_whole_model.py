@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from decoder_service.scheduler.plan import SamplerSpec
-from encoder_service.model import Model
-from shared.checkpoint import Checkpoint
-from shared.layout import MediaItem
+from decoder_service.plan import SamplerSpec
+from encoder_service.model import EncoderModel
+from shared.model.checkpoint import Checkpoint
+from shared.model.layout import MediaItem
 from splitserve.settings import EncoderSettings
 from tests.support.devices import INTERPRETED, device_under_test
 from tests.support.pictures import picture
@@ -53,7 +53,7 @@ def test_the_decoder_gives_the_references_tokens_and_log_probabilities(tiny, bot
 
 def test_the_tower_gives_the_references_rows(tiny, both):
     def rows(device):
-        model = Model.load(Checkpoint(tiny), EncoderSettings(device=device, dtype="float32"))
+        model = EncoderModel.load(Checkpoint(tiny), EncoderSettings(device=device, dtype="float32"))
         [tile] = model.adapter.prepare(MediaItem("image", picture(0), True, {}))
         return model.adapter.compute(tile).cpu()
 

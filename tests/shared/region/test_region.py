@@ -16,12 +16,12 @@ from shared.region import (
     Geometry,
     Grant,
     Mapping,
-    Piece,
     Region,
     RevokedError,
+    RowWrite,
     segment,
 )
-from splitserve.errors import StartupError
+from splitserve.protocol.errors import StartupError
 
 GEOMETRY = Geometry(blocks=8, block_rows=4, row_bytes=6)
 SENTINEL = 0xEE
@@ -89,23 +89,23 @@ def stopped_after(code, **variables):
 
 
 def test_a_write_fills_the_ids_in_their_order_and_fits_exactly(region, write):
-    write(Piece(granted(region, 1, 6, 0, 3), 0, rows(*range(12))))
+    write(RowWrite(granted(region, 1, 6, 0, 3), 0, rows(*range(12))))
     assert_holds(region, {6: [0, 1, 2, 3], 0: [4, 5, 6, 7], 3: [8, 9, 10, 11]})
 
 
 def test_a_partial_last_block_keeps_its_tail(region, write):
-    write(Piece(granted(region, 1, 7, 2), 0, rows(1, 2, 3, 4, 5)))
+    write(RowWrite(granted(region, 1, 7, 2), 0, rows(1, 2, 3, 4, 5)))
     assert_holds(region, {7: [1, 2, 3, 4], 2: [5]})
 
 
 def test_a_piece_may_begin_inside_a_block(region, write):
-    write(Piece(granted(region, 1, 5, 1), 3, rows(7, 8)))
+    write(RowWrite(granted(region, 1, 5, 1), 3, rows(7, 8)))
     assert_holds(region, {5: [SENTINEL, SENTINEL, SENTINEL, 7], 1: [8]})
 
 
 def test_several_items_go_in_one_write(region, write):
     first, second = granted(region, 1, 4), granted(region, 2, 3, 5)
-    write(Piece(first, 0, rows(1)), Piece(second, 0, rows(2, 3, 4, 5, 6)))
+    write(RowWrite(first, 0, rows(1)), RowWrite(second, 0, rows(2, 3, 4, 5, 6)))
     assert_holds(region, {4: [1], 3: [2, 3, 4, 5], 5: [6]})
 
 
@@ -124,24 +124,24 @@ def test_several_items_go_in_one_write(region, write):
 def test_a_write_that_does_not_fit_is_refused_whole(
     region, write, blocks, first_row, data, message
 ):
-    good = Piece(granted(region, 1, 0), 0, rows(1))
+    good = RowWrite(granted(region, 1, 0), 0, rows(1))
     region.grant(2, (1, 2))
     with pytest.raises(ValueError, match=message):
-        write(good, Piece(Grant(region.name, 2, blocks), first_row, data))
+        write(good, RowWrite(Grant(region.name, 2, blocks), first_row, data))
     assert_holds(region, {})
 
 
 @pytest.mark.parametrize("number", [0, 1])
 def test_no_grant_no_write(region, write, number):
     with pytest.raises(RevokedError):
-        write(Piece(Grant(region.name, number, (0,)), 0, rows(1)))
+        write(RowWrite(Grant(region.name, number, (0,)), 0, rows(1)))
     assert_holds(region, {})
 
 
 def test_a_grant_of_another_region_allows_nothing(region, write):
     region.grant(1, (0,))
     with pytest.raises(RevokedError):
-        write(Piece(Grant(segment.PREFIX + "0" * 32, 1, (0,)), 0, rows(1)))
+        write(RowWrite(Grant(segment.PREFIX + "0" * 32, 1, (0,)), 0, rows(1)))
     assert_holds(region, {})
 
 
@@ -149,10 +149,10 @@ def test_a_revoked_grant_writes_nothing_even_when_its_blocks_are_granted_anew(re
     stale = granted(region, 1, 2, 3)
     assert region.revoke([3]) == []
     with pytest.raises(RevokedError):
-        write(Piece(stale, 0, rows(*[9] * 8)))
-    write(Piece(granted(region, 2, 3), 0, rows(1)))
+        write(RowWrite(stale, 0, rows(*[9] * 8)))
+    write(RowWrite(granted(region, 2, 3), 0, rows(1)))
     with pytest.raises(RevokedError):
-        write(Piece(stale, 4, rows(9)))
+        write(RowWrite(stale, 4, rows(9)))
     assert region.revoke([3]) == []
     assert_holds(region, {3: [1]})
 
@@ -169,9 +169,9 @@ def test_a_stopped_writer_keeps_its_own_blocks_busy_until_it_dies(region, write)
     code = "mapping = Mapping.attach(name); assert segment.try_lock_blocks(mapping._fd, [2])"
     with stopped_after(code, name=region.name):
         with pytest.raises(BlocksBusyError):
-            write(Piece(grant, 0, rows(*range(12))))
+            write(RowWrite(grant, 0, rows(*range(12))))
         assert region.revoke(grant.blocks) == [2]
-        write(Piece(granted(region, 2, 1), 0, rows(5)))
+        write(RowWrite(granted(region, 2, 1), 0, rows(5)))
     assert region.revoke([2]) == []
     assert_holds(region, {1: [5]})
 
@@ -181,7 +181,7 @@ def test_rows_come_back_with_the_same_bytes_shape_and_dtype(elsewhere, dtype):
     sent = np.frombuffer(np.random.default_rng(0).bytes(23 * 40), dtype).reshape(23, -1)
     with closing(Region.create(Geometry(9, 5, 40))) as region:
         grant = granted(region, 1, 8, 0, 4, 5, 2)
-        code = "Mapping.attach(grant.segment).write(Piece(grant, 0, sent.data))"
+        code = "Mapping.attach(grant.segment).write(RowWrite(grant, 0, sent.data))"
         elsewhere(code, grant=grant, sent=sent)
         with closing(Mapping.attach(region.name, read_only=True)) as mapping:
             whole, part = np.zeros_like(sent), np.zeros_like(sent[7:19])
@@ -218,11 +218,11 @@ def test_shutdown_frees_the_pages_under_a_mapping_and_is_safe_to_repeat(region):
         region.close()
         assert not mapping.owner_alive and not path_of(region.name).exists()
         with pytest.raises(RevokedError):
-            mapping.write(Piece(grant, 0, rows(1)))
+            mapping.write(RowWrite(grant, 0, rows(1)))
         assert os.fstat(mapping._fd).st_blocks == 0
     mapping.close()
     with pytest.raises(RevokedError):
-        mapping.write(Piece(grant, 0, rows(1)))
+        mapping.write(RowWrite(grant, 0, rows(1)))
 
 
 def test_shutdown_releases_even_if_the_name_is_already_gone(region):

@@ -1,4 +1,4 @@
-from shared.telemetry import Metrics
+from shared.telemetry.metrics import Metrics
 from tests.support.telemetry import Scrape
 
 MODEL = 'a "model"\\with\nodd characters'

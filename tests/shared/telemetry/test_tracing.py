@@ -4,23 +4,23 @@ import sys
 
 import pytest
 
-from shared import telemetry
-from splitserve.errors import InvalidRequestError, StartupError
+from shared.telemetry import tracing
+from splitserve.protocol.errors import InvalidRequestError, StartupError
 from tests.support.servers import wait_for
 from tests.support.telemetry import CALLER_SPAN, PROTOCOLS, collecting, exported, new_trace
 
 PROGRAM = """
 import sys
-from shared import telemetry
+from shared.telemetry import tracing
 
-with telemetry.exporting("encoder"), telemetry.serving_span("call", ()):
+with tracing.exporting("encoder"), tracing.serving_span("call", ()):
     print("opentelemetry.sdk.trace" in sys.modules)
 """
 
 
 def call(headers):
-    with telemetry.serving_span("call", headers.items(), "r1"), telemetry.span("part", {"n": 3}):
-        return dict(telemetry.trace_metadata())
+    with tracing.serving_span("call", headers.items(), "r1"), tracing.span("part", {"n": 3}):
+        return dict(tracing.trace_metadata())
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -65,7 +65,7 @@ def test_an_error_leaves_its_status_and_not_its_message():
     with (
         exported() as collector,
         pytest.raises(InvalidRequestError),
-        telemetry.serving_span("call", headers.items()),
+        tracing.serving_span("call", headers.items()),
     ):
         raise InvalidRequestError("It quotes the prompt.")
     [span] = collector.trace(trace_id)
@@ -81,7 +81,7 @@ def test_a_collector_that_hangs_holds_up_neither_calls_nor_the_end(monkeypatch):
         for name, value in (collector.variables | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "512")
-        with telemetry.exporting("decoder"):
+        with tracing.exporting("decoder"):
             call({})
             wait_for(lambda: collector.spans)
             stuck_with = len(collector.spans)

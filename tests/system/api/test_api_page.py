@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import splitserve
-from splitserve.openai_format.requests import HARMLESS, NEUTRAL
+from splitserve.protocol.openai_format.requests import HARMLESS, NEUTRAL
 from tests.support.pictures import picture
 
 ROOT = Path(__file__).parents[3]

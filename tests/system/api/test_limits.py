@@ -5,7 +5,8 @@ import grpc
 import PIL.Image
 import pytest
 
-from splitserve import DeadlineExceededError, Image, InvalidRequestError, OverloadedError, wire
+from splitserve import DeadlineExceededError, Image, InvalidRequestError, OverloadedError
+from splitserve.protocol import wire
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from tests.support.calls import (
     CHAT,

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from splitserve import AsyncClient, Client, Image, InvalidRequestError, UnavailableError, wire
+from splitserve import AsyncClient, Client, Image, InvalidRequestError, UnavailableError
+from splitserve.protocol import wire
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from tests.support.calls import CHAT, bits, chat_body, question, refusal
 from tests.support.commands import command

@@ -8,7 +8,8 @@ import random
 import grpc
 import pytest
 
-from splitserve import Image, StructuredOutputs, wire
+from splitserve import Image, StructuredOutputs
+from splitserve.protocol import wire
 from splitserve.v1.inference_pb2 import GenerateRequest
 from tests.support.calls import (
     CHAT,

@@ -121,7 +121,7 @@ def test_a_signal_during_the_start_leaves_nothing(tiny, temp_folder, planted, nu
     slow_download = """
         import sys, time
         if "download" in sys.orig_argv:
-            from shared.checkpoint import Checkpoint
+            from shared.model.checkpoint import Checkpoint
             Checkpoint.resolve = lambda *_: time.sleep(600)
     """
     env = {"TMPDIR": temp_folder} | (planted(slow_download) if role == "download" else {})

@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoProcessor, AutoTokenizer
 
-from decoder_service.engine.media import Attachment
-from decoder_service.engine.placement import place_rows
-from decoder_service.engine.vocabulary import Vocabulary
+from decoder_service.engine.request import MediaInput
+from decoder_service.preprocess.placement import place_rows
+from decoder_service.tokenizer.text import TextTokenizer
 from tests.support.adapters import items_of, pixel_values, seeded_encoder
 from tests.support.clips import melody
 from tests.support.engines import answer, bits
@@ -126,9 +126,9 @@ def test_rotary_positions_are_equal(family, name):
     given = recorded_inputs(family, name)
     positions, shift = reference_model(family).model.get_rope_index(**given)
     describe = seeded_encoder(family).adapter.describe
-    attachments = [Attachment(b"", i, describe(i), "") for i in items_of(CASES[family][name])]
+    attachments = [MediaInput(b"", i, describe(i), "") for i in items_of(CASES[family][name])]
     tokens = list(replies(family)[name].prompt_token_ids)
-    prompt = place_rows(tokens, attachments, Vocabulary(tokenizer(family)))
+    prompt = place_rows(tokens, attachments, TextTokenizer(tokenizer(family)))
     assert list(prompt.rotary) == positions[:, 0].T.flatten().tolist()
     assert prompt.rotary_shift == shift.item()
     assert (positions != positions[0]).any()

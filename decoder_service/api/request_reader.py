@@ -1,0 +1,111 @@
+"""Brings requests in, within the limits on their bytes, without holding up running streams."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from decoder_service.api.media_urls import MediaFetcher
+from shared.telemetry import tracing
+from splitserve.protocol.data_urls import decode_data_url, is_data_url
+from splitserve.protocol.errors import InvalidRequestError, OverloadedError
+from splitserve.protocol.records import Media, Request
+from splitserve.settings import DecoderSettings
+
+T = TypeVar("T")
+Body = TypeVar("Body", bytes, bytearray, str)
+
+_INLINE_BYTES = 2**16  # less is parsed sooner than a thread is woken
+# A value takes two bytes to send and far more to parse, so values have a limit of their own.
+_BYTES_PER_VALUE = 512
+_FEWEST_VALUES = 2**16
+
+
+class RequestTooLargeError(InvalidRequestError):
+    http_status = 413
+
+
+class RequestReader:
+    def __init__(self, settings: DecoderSettings) -> None:
+        self._settings = settings
+        self._fetcher = MediaFetcher(settings.allowed_media_hosts)
+        self.most_values = max(settings.max_request_size // _BYTES_PER_VALUE, _FEWEST_VALUES)
+        self._most_arriving = max(settings.max_queued_media_size, settings.max_request_size)
+        self._arriving = 0  # bytes of all requests that have not reached the engine yet
+
+    def check_size(self, size: int, values: int = 0) -> None:
+        if size > self._settings.max_request_size:
+            raise RequestTooLargeError(
+                f"The request is larger than {self._settings.max_request_size} bytes; "
+                "send less or raise --max-request-size."
+            )
+        if values > self.most_values:
+            raise RequestTooLargeError(
+                f"The request holds more than {self.most_values} values; "
+                "send fewer or raise --max-request-size."
+            )
+
+    @contextmanager
+    def arrival(self, size: int = 0) -> Iterator[Callable[[int], None]]:
+        """Yields a function that counts one request's bytes as they come, beyond `size`."""
+        counted = 0
+
+        def count(more: int) -> None:
+            nonlocal counted
+            counted += more
+            self._arriving += more
+            self.check_size(size + counted)
+            if self._arriving > self._most_arriving:
+                raise OverloadedError(
+                    "Too many bytes are arriving at once; try again, "
+                    "or raise --max-queued-media-size."
+                )
+
+        try:
+            yield count
+        finally:
+            self._arriving -= counted
+
+    async def with_media(self, request: Request) -> Request:
+        """The request with bytes in place of every URL."""
+        items = [
+            part for turn in request.messages for part in turn.parts if isinstance(part, Media)
+        ]
+        urls = {f"Media item {n}": item.url for n, item in enumerate(items, 1) if item.url}
+        if not urls:
+            return request
+        if len(items) > self._settings.max_media_items:
+            raise InvalidRequestError(
+                f"The request has {len(items)} media items and the most is "
+                f"{self._settings.max_media_items}; send fewer or raise --max-media-items."
+            )
+        files = {
+            name: await parse(decode_data_url, url, f"{name}'s URL")
+            for name, url in urls.items()
+            if is_data_url(url)
+        }
+        present = sum(len(item.data) for item in items) + sum(map(len, files.values()))
+        with self.arrival(present) as count, tracing.span("fetch media"):
+            remote = {name: url for name, url in urls.items() if name not in files}
+            files |= await self._fetcher.fetch(remote, count, self._settings.media_fetch_timeout)
+        in_order = (files[name] for name in urls)
+
+        def filled(part: str | Media) -> str | Media:
+            if isinstance(part, Media) and part.url:
+                return replace(part, data=next(in_order), url="")
+            return part
+
+        turns = (replace(turn, parts=tuple(map(filled, turn.parts))) for turn in request.messages)
+        return replace(request, messages=tuple(turns))
+
+    async def aclose(self) -> None:
+        await self._fetcher.close()
+
+
+async def parse(parser: Callable[..., T], body: Body, *options: object) -> T:
+    """Runs a parser, in a thread if the body is large."""
+    if len(body) <= _INLINE_BYTES:
+        return parser(body, *options)
+    return await asyncio.to_thread(parser, body, *options)

@@ -1,0 +1,215 @@
+"""What the gRPC and HTTP edges call. Everything here runs on one event loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import AsyncExitStack, suppress
+from itertools import chain
+from typing import Literal, NoReturn
+
+from decoder_service.encoder_client import EncoderClient
+from decoder_service.executor import Pipeline
+from decoder_service.preprocess.limiter import RequestLimiter
+from decoder_service.scheduler.blocks import BlockPool
+from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.sequence import WaitReason
+from decoder_service.startup import Components, start_components
+from decoder_service.telemetry import Observer
+from shared.model.fingerprint import fingerprint
+from splitserve.protocol.errors import NotFoundError, UnavailableError
+from splitserve.protocol.records import ModelInfo, PoolStatus, Reply, Request, State, Status, Trace
+from splitserve.settings import DecoderSettings
+
+log = logging.getLogger(__name__)
+
+_NOT_READY: dict[State, str] = {
+    "starting": "The server is starting; try again when /ready says so.",
+    "recovering": "The server is restarting its workers; requests wait for them.",
+    "draining": "The server is shutting down.",
+}
+_STUCK = "The engine's step loop is stuck; restart the server."
+
+
+class AsyncEngine:
+    def __init__(self, settings: DecoderSettings) -> None:
+        self.alive = True
+        self._settings = settings
+        self._names = settings.served_model_name or (settings.model,)
+        self.observer = Observer(self._names[0], self.status)
+        self._limiter = RequestLimiter(settings)
+        self._components: Components | None = None
+        self._draining = False
+
+    @property
+    def state(self) -> State:
+        if self._draining:
+            return "draining"
+        if self._components is None:
+            return "starting"
+        if self._components.sleep.asleep:
+            return "sleeping"
+        return "recovering" if self._components.supervisor.recovering else "ready"
+
+    def unhealthy(self) -> str | None:
+        """Why only a restart of the server would help."""
+        if not self.alive:
+            return "The engine has stopped."
+        return _STUCK if self._stuck() else None
+
+    def not_ready(self) -> str | None:
+        if self._stuck():
+            return _STUCK
+        if self.state == "sleeping":
+            asleep = " and ".join(self._started().sleep.asleep)
+            return f"The server is sleeping ({asleep}); wake it with `splitserve wake`."
+        return _NOT_READY.get(self.state)
+
+    async def run(self, on_ready: Callable[[], None]) -> NoReturn:
+        """Starts, and serves until it is cancelled. However it ends, no stream is left waiting."""
+        try:
+            async with start_components(self._settings, self.observer) as components:
+                await self._meet_private_encoders(components)
+                self._components = components
+                on_ready()
+                log.info("Ready, with the %s kernels.", components.pipeline.workers[0].kernels)
+                try:
+                    await components.supervisor.run()
+                finally:
+                    self._draining, self.alive = True, False
+                    components.loop.fail_all(UnavailableError("The server has stopped."))
+        finally:
+            self.alive = False
+
+    async def drain(self) -> None:
+        """Refuses new requests, and waits up to --drain-timeout for the open ones."""
+        self._draining = True
+        await self._let_requests_finish()
+
+    async def sleep(self, level: int) -> None:
+        """Refuses new requests. Open ones get --drain-timeout, and the rest wait for the wake."""
+        await self._started().sleep.sleep(level, self._let_requests_finish)
+
+    async def wake(self, tags: tuple[str, ...]) -> None:
+        await self._started().sleep.wake(tags)
+
+    async def start_profile(self, kind: Literal["torch", "cuda"]) -> None:
+        async with AsyncExitStack() as undo:  # all stages profile, or none
+            for stage in self._stages():
+                await stage.start_profile(kind)
+                undo.push_async_callback(stage.stop_profile)
+            undo.pop_all()
+
+    async def stop_profile(self) -> tuple[Trace, ...]:
+        traces = await asyncio.gather(*(stage.stop_profile() for stage in self._stages()))
+        return tuple(chain.from_iterable(traces))
+
+    async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Reply, None]:
+        """Closing the stream, at any point, frees all that the request holds."""
+        components = self._accept(request)
+        with self.observer.request(request) as timeline, self._limiter.enter(request):
+            with timeline.preparing():
+                generation = await components.input_processor.prepare(request)
+            if not self.alive:
+                raise UnavailableError("The server has stopped.")
+            log.debug("Queued.", extra={"request_id": request_id})
+            self.observer.queued(timeline, generation)
+            try:
+                components.supervisor.check(generation)
+                components.loop.add(generation)
+                while (reply := await generation.next_reply()) is not None:
+                    yield reply
+            finally:
+                components.loop.remove(generation)
+
+    async def count_tokens(self, request: Request) -> tuple[int, ...]:
+        components = self._accept(request)
+        with self._limiter.enter(request):
+            return (await components.input_processor.prompt(request)).tokens
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        return self._started().input_processor.tokenizer.decode(tokens)
+
+    def model_info(self) -> ModelInfo:
+        components = self._started()
+        model, digest = components.model, components.model.checkpoint.digest()
+        encoder = components.encoders and components.encoders.fingerprint
+        return ModelInfo(
+            names=self._names,
+            family=model.spec.family,
+            dtype=model.dtype,
+            max_model_len=model.max_length,
+            vocab_size=model.spec.vocab_size,
+            media_kinds=model.spec.media_kinds,
+            fingerprint=fingerprint(digest, model.dtype, components.pipeline.build, encoder or ""),
+            checkpoint_digest=digest,
+        )
+
+    def status(self) -> Status:
+        if (components := self._components) is None:
+            return Status(state=self.state)
+        scheduler = components.loop.scheduler
+        waits = scheduler.waits()
+        return Status(
+            state=self.state,
+            running=len(scheduler.running) - waits[WaitReason.ENCODER],
+            waiting={reason.value: waits[reason] for reason in WaitReason},
+            preemptions=scheduler.preemptions,
+            restarts=components.supervisor.restarts,
+            encoders=components.encoders.status() if components.encoders else (),
+            workers=components.pipeline.workers,
+            kv_cache=_pool_status(scheduler.pages),
+            region=_pool_status(scheduler.blocks, scheduler.blocks.quarantined),
+        )
+
+    def _accept(self, request: Request) -> Components:
+        if self.state not in ("ready", "recovering") or self._stuck():
+            raise UnavailableError(self.not_ready())
+        if request.model and request.model not in self._names:
+            raise NotFoundError(
+                f"The model {request.model[:200]!r} is not served here; "
+                f"ask for {' or '.join(map(repr, self._names))}, or name none."
+            )
+        return self._started()
+
+    def _stuck(self) -> bool:
+        components = self._components
+        return (
+            components is not None
+            and not components.supervisor.recovering
+            and components.loop.watchdog.overdue
+        )
+
+    def _started(self) -> Components:
+        if self._components is None:
+            raise UnavailableError(_NOT_READY["starting"])
+        return self._components
+
+    def _stages(self) -> list[Pipeline | EncoderClient]:
+        components = self._started()
+        if components.supervisor.recovering:
+            raise UnavailableError(_NOT_READY["recovering"])
+        return (
+            [components.pipeline, components.encoders]
+            if components.encoders
+            else [components.pipeline]
+        )
+
+    async def _let_requests_finish(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._limiter.until_empty(), self._settings.drain_timeout)
+
+    async def _meet_private_encoders(self, components: Components) -> None:
+        """Those of `serve` start beside us. Once ready, we should have our final fingerprint."""
+        if components.encoders and any(name.startswith("unix:") for name in self._settings.encoder):
+            with suppress(UnavailableError):
+                await components.encoders.wait_for_fingerprint()
+
+
+def _pool_status(pool: PagePool | BlockPool, quarantined: int = 0) -> PoolStatus:
+    return PoolStatus(
+        total=pool.total,
+        free=pool.free,
+        cached=pool.cached,
+        held=pool.held,
+        quarantined=quarantined,
+    )

@@ -1,0 +1,6 @@
+"""The decoder's client for its encoders: it finds them, routes to them and retries."""
+
+from decoder_service.encoder_client.client import EncoderClient
+from shared.region import BlocksBusyError
+
+__all__ = ["BlocksBusyError", "EncoderClient"]

@@ -1,0 +1,214 @@
+"""One encoder, as a decoder sees it: the channel, and the handshake that follows its state."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import grpc
+import msgspec
+
+from decoder_service.encoder_client.controls import Controls
+from shared.serving import rpc
+from splitserve.protocol.errors import UnavailableError
+from splitserve.protocol.records import EncoderStatus
+from splitserve.settings import DecoderSettings
+from splitserve.v1 import encoder_pb2 as pb
+from splitserve.v1 import encoder_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+READY = "ready"
+SLEEPING = "sleeping"
+CONNECTING = "connecting"
+UNREACHABLE = "unreachable"
+HUNG = "hung"
+_HANDSHAKE_INTERVAL_S = 1.0
+_IDLE_INTERVALS = 3  # between handshakes with an encoder that has nothing to do
+_HANDSHAKE_TIMEOUT_S = 5.0
+_RECONNECT_INTERVAL_S = 0.1
+
+
+class EncoderIdentity(msgspec.Struct, frozen=True):
+    model_digest: str
+    dtype: str
+    fingerprint: str
+
+
+@dataclass
+class DecoderState:
+    """This decoder, as its handshakes present it. An encoder is awake while an awake one calls."""
+
+    decoder_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    sleep_level: int = 0
+
+
+class EncoderLink:
+    def __init__(
+        self,
+        address: str,
+        name: str,
+        settings: DecoderSettings,
+        decoder: DecoderState,
+        objection: Callable[[EncoderIdentity], str | None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.address = address
+        self.state = CONNECTING
+        self.calls = 0  # this decoder's open ones
+        self.pieces = 0  # that those have yet to get
+        self.reserved = False  # for one call, which must run alone
+        self.region_bytes = self.stream_bytes = 0
+        self.timeout_s = settings.encoder_timeout
+        self.metadata = rpc.call_metadata(settings)
+        self._channel = rpc.open_channel(address, settings, name)
+        self.stub = encoder_pb2_grpc.EncoderStub(self._channel)
+        self.controls = Controls(address, self.stub, settings)
+        self._decoder, self._objection, self._on_change = decoder, objection, on_change
+        self._info = pb.EncoderInfo()  # from the last handshake that was answered
+        self._accepted = False
+        self._others_pieces = 0
+        self._doubt = asyncio.Event()
+        self._turn = asyncio.Lock()  # of handshakes, so that an old one cannot undo a newer one
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def fingerprint(self) -> str:
+        return self._info.fingerprint
+
+    @property
+    def ready(self) -> bool:
+        return self.state == READY and self._channel.get_state() == grpc.ChannelConnectivity.READY
+
+    @property
+    def present(self) -> bool:
+        """Whether it answered the last handshake and was accepted."""
+        return self.state == READY or self.state.startswith(SLEEPING)
+
+    @property
+    def load(self) -> tuple[int, int]:
+        return self._others_pieces + self.pieces, self.calls
+
+    def status(self) -> EncoderStatus:
+        return EncoderStatus(
+            address=self.address,
+            state=UNREACHABLE if self.state == READY and not self.ready else self.state,
+            pid=self._info.pid,
+            active_calls=self.calls,
+            region_bytes=self.region_bytes,
+            stream_bytes=self.stream_bytes,
+            pending_pieces=self.pieces,
+        )
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        await asyncio.wait([self._watcher])
+        await self._channel.close()
+
+    def distrust(self, state: str) -> None:
+        """Give it no work until a new handshake succeeds."""
+        self._set_state(state)
+        self._doubt.set()
+
+    async def follow_into_sleep(self) -> None:
+        """Put the encoder to sleep beside this decoder, unless another decoder uses it."""
+        await self._refresh_if_there()
+        if self.present and not self._info.users and (level := self._decoder.sleep_level):
+            try:
+                await self.controls.sleep(level)
+            except UnavailableError:
+                await self._refresh_if_there()
+                if self.present:  # a dead one has no memory to free
+                    raise
+            await self._refresh_if_there()
+
+    async def wake(self) -> None:
+        """One that is away wakes at its next handshake."""
+        await self._refresh_if_there()
+        if self.state.startswith(SLEEPING):
+            try:
+                await self.controls.wake()
+            except UnavailableError:
+                await self._refresh_if_there()
+                if self.state.startswith(SLEEPING):
+                    raise
+            await self._refresh_if_there()
+
+    def _set_state(self, state: str) -> None:
+        if state != self.state:
+            expected = state in (READY, SLEEPING) or CONNECTING in (state, self.state)
+            level = logging.INFO if expected and "refused" not in state else logging.WARNING
+            awaited = (self.state, state) == (CONNECTING, UNREACHABLE)  # as at every start
+            log.log(
+                level, "The encoder at %s is %s.", self.address, "not up yet" if awaited else state
+            )
+            self.state = state
+        self._on_change()
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await self._refresh()
+            # It has restarted while we sleep, or its last other user has left.
+            if not self._info.users and self._info.sleep_level < self._decoder.sleep_level:
+                with suppress(UnavailableError):
+                    await self.follow_into_sleep()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._interval_s()):
+                    await self._doubt.wait()
+
+    def _interval_s(self) -> float:
+        if self.state == UNREACHABLE:
+            return _RECONNECT_INTERVAL_S
+        idle = self.state == READY and not self._info.backlog_pieces
+        return _HANDSHAKE_INTERVAL_S * (_IDLE_INTERVALS if idle else 1)
+
+    async def _refresh_if_there(self) -> None:
+        if self.state not in (UNREACHABLE, HUNG):
+            await self._refresh()
+        while self.state == CONNECTING:  # a call was turned away meanwhile
+            await self._refresh()
+
+    async def _refresh(self) -> None:
+        async with self._turn:
+            self._doubt.clear()
+            state = await self._handshake()
+            if not self._doubt.is_set():  # else the answer may be from before a death
+                self._set_state(state)
+
+    async def _handshake(self) -> str:
+        """Returns the encoder's state."""
+        own_pieces, absent = self.pieces, self.state == UNREACHABLE
+        in_use = self._accepted and not self._decoder.sleep_level
+        try:
+            info = await self.stub.GetEncoderInfo(
+                pb.GetEncoderInfoRequest(decoder_id=self._decoder.decoder_id, in_use=in_use),
+                timeout=min(self.timeout_s, _HANDSHAKE_TIMEOUT_S),
+                metadata=self.metadata,
+                wait_for_ready=absent,  # gRPC then tells us at once when it is back
+            )
+        except grpc.aio.AioRpcError as failure:
+            match failure.code():
+                case grpc.StatusCode.UNAUTHENTICATED:
+                    return "refused: it does not take this decoder's first --api-key"
+                case grpc.StatusCode.UNIMPLEMENTED:
+                    return "refused: what listens there is no encoder"
+                case grpc.StatusCode.DEADLINE_EXCEEDED if self.present or self.state == HUNG:
+                    return HUNG
+            return UNREACHABLE
+        self._info = info
+        self._others_pieces = max(info.backlog_pieces - max(own_pieces, self.pieces), 0)
+        objection = self._objection(
+            EncoderIdentity(info.model_digest, info.dtype, info.fingerprint)
+        )
+        known, self._accepted = self._accepted, not objection
+        if objection:
+            return f"refused: {objection}"
+        if not known:
+            return await self._handshake()  # which makes us one of its users
+        if info.sleep_level:
+            cause = info.wake_failure.rstrip(".")
+            return f"{SLEEPING}, and cannot wake: {cause}" if cause else SLEEPING
+        return HUNG if info.stalled_ms > self.timeout_s * 1000 else READY

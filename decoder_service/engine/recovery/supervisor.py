@@ -1,0 +1,90 @@
+"""Replaces the ranks when one has crashed or hung, and gives up when that does not help."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from typing import NoReturn
+
+from decoder_service.engine.loop import StepLoop
+from decoder_service.engine.recovery.blocklist import CrashBlocklist
+from decoder_service.engine.request import EngineRequest
+from decoder_service.executor import Pipeline, PipelineError
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError, StartupError
+
+log = logging.getLogger(__name__)
+
+CRASHES_BEFORE_FAILURE = 4  # the last two of them with nothing else in flight
+MOST_FAILED_STARTS = 10
+# With no token sampled between any of them. A fatal request causes four, so this takes ten.
+CRASH_LOOP_COUNT = 40
+CRASH_LOOP_WINDOW_S = 24 * 3600.0
+
+
+class Supervisor:
+    def __init__(self, loop: StepLoop, pipeline: Pipeline) -> None:
+        self.recovering = False
+        self.restarts = 0
+        self.ranks = asyncio.Lock()  # while another holds it, no restart is under way or begins
+        self._loop = loop
+        self._pipeline = pipeline
+        self._crashes: deque[float] = deque(maxlen=CRASH_LOOP_COUNT)
+        self._tokens_sampled = 0
+        self._blocklist = CrashBlocklist()
+
+    def check(self, request: EngineRequest) -> None:
+        """Refuses a request that has lately crashed the ranks."""
+        if request.sequences[0] in self._blocklist:
+            raise _fatal()
+
+    async def run(self) -> NoReturn:
+        """Raises SplitserveError on a crash loop."""
+        while True:
+            try:
+                await self._loop.run()
+            except PipelineError as error:
+                self.recovering = True
+                self._forget_ranks()
+                async with self.ranks:
+                    await self._restart(error)
+                self.recovering = False
+
+    def _forget_ranks(self) -> None:
+        for sequence, request in self._loop.forget_ranks():
+            sequence.crashes += 1
+            if sequence.crashes >= CRASHES_BEFORE_FAILURE and not sequence.finished:
+                self._blocklist.add(sequence)
+                self._loop.fail(request, _fatal())
+
+    async def _restart(self, cause: Exception) -> None:
+        build, kv_pages = self._pipeline.build, self._loop.scheduler.pages.total
+        self._count_crash(cause)
+        for _ in range(MOST_FAILED_STARTS):
+            log.warning("Restarting the workers. %s", cause)
+            try:
+                await self._pipeline.start()
+                break
+            except StartupError as error:
+                cause = error
+        else:
+            raise SplitserveError(f"The workers failed {MOST_FAILED_STARTS} starts. {cause}")
+        if self._pipeline.build != build or self._pipeline.kv_pages < kv_pages:
+            raise SplitserveError("The workers came back with other kernels or less memory.")
+        self.restarts += 1
+
+    def _count_crash(self, cause: Exception) -> None:
+        if self._tokens_sampled != self._loop.tokens_sampled:
+            self._tokens_sampled = self._loop.tokens_sampled
+            self._crashes.clear()
+        now = time.monotonic()
+        self._crashes.append(now)
+        if len(self._crashes) == CRASH_LOOP_COUNT and now - self._crashes[0] < CRASH_LOOP_WINDOW_S:
+            raise SplitserveError(f"The workers crashed {CRASH_LOOP_COUNT} times in a row. {cause}")
+
+
+def _fatal() -> InvalidRequestError:
+    """Not a server error, which clients would retry."""
+    return InvalidRequestError(
+        f"A worker crashed {CRASHES_BEFORE_FAILURE} times in a row on this request; change it, "
+        "and see the server's log."
+    )

@@ -1,0 +1,178 @@
+"""Steps in flight: a step completes on every rank, or the pipeline has failed."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import structs
+
+from decoder_service.executor.executor import Executor, OnReport
+from decoder_service.executor.inbox import Inbox, PipelineError
+from decoder_service.plan import Plan, StepResult
+from decoder_service.worker.messages import (
+    Acknowledged,
+    Done,
+    MemoryState,
+    RankConfig,
+    Ready,
+    SetProfiler,
+    Step,
+)
+from shared.model.checkpoint import Checkpoint
+from splitserve.protocol.errors import InvalidRequestError, StartupError, UnavailableError
+from splitserve.protocol.records import ProfileKind, Trace, WorkerStatus
+
+START_TIMEOUT_S = 3600.0  # a large checkpoint on a slow disk takes many minutes
+_LEAST_ANSWER_TIMEOUT_S = 60.0  # moving weights or writing a trace takes longer than a step
+
+
+class Pipeline:
+    def __init__(
+        self,
+        configs: tuple[RankConfig, ...],
+        executor: Callable[[tuple[RankConfig, ...], OnReport], Executor],
+        checkpoint: Checkpoint,
+    ) -> None:
+        self._configs, self._new_executor, self._checkpoint = configs, executor, checkpoint
+        self._step_timeout_s = configs[0].settings.step_timeout
+        self._answer_timeout_s = max(self._step_timeout_s, _LEAST_ANSWER_TIMEOUT_S)
+        self._executor: Executor | None = None
+        self._inbox = Inbox(len(configs))
+        self._in_flight = 0
+        self._held = MemoryState()
+        self._asking = asyncio.Lock()
+        self.depth = configs[0].depth  # the most steps in flight
+        self.kv_pages = 0  # these three are known once it has started
+        self.build = ""
+        self.workers: tuple[WorkerStatus, ...] = ()
+
+    async def start(self) -> None:
+        """Return once every rank is awake. If that fails, nothing is left."""
+        await self.stop()
+        inbox = self._inbox = Inbox(len(self._configs))
+        self._in_flight, self._held = 0, MemoryState()
+        self._executor = self._new_executor(self._configs, inbox.deliver)
+        overdue = f"The workers did not start in {START_TIMEOUT_S:g} s; check the model's disk."
+        try:
+            await self._executor.launch()
+            # Other weights would give streams under way other tokens.
+            if self.build and (change := await asyncio.to_thread(self._checkpoint_change)):
+                raise StartupError(change)
+            reports = await inbox.collect(inbox.steps, START_TIMEOUT_S, overdue)
+        except BaseException as error:
+            await self.stop()
+            if isinstance(error, PipelineError):
+                raise StartupError(str(error)) from None
+            raise
+        ready = [report for report in reports if isinstance(report, Ready)]
+        self.kv_pages = min(report.kv_pages for report in ready)
+        self._configs = tuple(
+            structs.replace(each, kv_pages=self.kv_pages) for each in self._configs
+        )
+        self.build = ", ".join(sorted({report.build for report in ready}))
+        self.workers = tuple(report.status for report in ready)
+
+    def submit(self, plan: Plan) -> None:
+        """Send a step on its way. A failure shows in `result`."""
+        if self._executor is None or self._in_flight >= self.depth:
+            raise RuntimeError("The pipeline is stopped or full.")
+        self._in_flight += 1
+        self._executor.broadcast(Step(plan))
+
+    async def result(self) -> StepResult:
+        """The result of the oldest step in flight, once every rank has finished it."""
+        overdue = f"A step took longer than --step-timeout, {self._step_timeout_s:g} s."
+        reports = await self._inbox.collect(self._inbox.steps, self._step_timeout_s, overdue)
+        self._in_flight -= 1
+        results = [report.result for report in reports if isinstance(report, Done)]
+        if not results[-1].timings:
+            return results[-1]
+        timings = tuple(timing for result in results for timing in result.timings)
+        return structs.replace(results[-1], timings=timings)
+
+    async def failure(self) -> PipelineError:
+        """Wait until a rank is lost, whether or not a step is in flight."""
+        inbox = self._inbox
+        await inbox.failed.wait()
+        return PipelineError(inbox.reason)
+
+    async def stop(self) -> None:
+        """End the ranks and drop the steps in flight. Safe to repeat."""
+        if self._executor is not None:
+            self._inbox.fail("The workers were stopped.")
+            self.workers = ()
+            await self._executor.halt()
+            self._executor = None
+
+    async def sleep(self, level: int) -> None:
+        """With no step in flight: drop slots, items and KV, and at level 2 the weights as well.
+
+        Like `wake`, it raises PipelineError if a rank is lost.
+        """
+        await asyncio.to_thread(self._checkpoint.digest)  # known from here on, for the wake
+        on_disk = level == 2 or self._held.weights == "disk"
+        wanted = MemoryState("disk" if on_disk else "host", kv_cache=False)
+        refusal = _refusal(await self._ask(wanted, self._answer_timeout_s))
+        self._held = wanted
+        if refusal:
+            raise UnavailableError(f"The weights are still on the device. {refusal}")
+
+    async def wake(self, tags: tuple[str, ...] = ()) -> None:
+        """Bring back what the tags name, or all. After an UnavailableError nothing has changed."""
+        held = self._held
+        wanted = MemoryState(
+            "device" if "weights" in tags or not tags else held.weights,
+            kv_cache=held.kv_cache or "kv_cache" in tags or not tags,
+        )
+        refusal = _refusal(await self._ask(wanted, START_TIMEOUT_S))
+        if not refusal and held.weights == "disk" != wanted.weights:
+            # After the reading, so that a change during it shows too.
+            refusal = await asyncio.to_thread(self._checkpoint_change)
+        if refusal:
+            await self._ask(held, self._answer_timeout_s)
+            raise UnavailableError(f"The server cannot wake, and sleeps on. {refusal}")
+        self._held = wanted
+
+    async def start_profile(self, kind: ProfileKind) -> None:
+        if refusal := _refusal(await self._profile(SetProfiler(kind))):
+            raise InvalidRequestError(refusal)
+
+    async def stop_profile(self) -> tuple[Trace, ...]:
+        """Empty if no profile ran since the ranks last started, or if Nsight has it."""
+        answers = await self._profile(SetProfiler(None))
+        if refusal := _refusal(answers):
+            raise UnavailableError(f"A worker cannot write its trace: {refusal}")
+        return tuple(answer.trace for answer in answers if answer.trace)
+
+    async def _profile(self, command: SetProfiler) -> list[Acknowledged]:
+        try:
+            return await self._ask(command, self._answer_timeout_s)
+        except PipelineError as error:
+            raise UnavailableError(f"The workers cannot be profiled now. {error}") from None
+
+    async def _ask(
+        self, command: MemoryState | SetProfiler, timeout_s: float
+    ) -> list[Acknowledged]:
+        overdue = f"A worker gave no answer in {timeout_s:g} s."
+        async with self._asking:
+            inbox = self._inbox
+            if self._executor is None or not self.workers:
+                raise PipelineError("They are not running.")
+            self._executor.broadcast(command)
+            inbox.answers_owed += 1
+            while inbox.answers_owed:  # more than one, after a call that was cancelled
+                reports = await inbox.collect(inbox.answers, timeout_s, overdue)
+                inbox.answers_owed -= 1
+        return [report for report in reports if isinstance(report, Acknowledged)]
+
+    def _checkpoint_change(self) -> str | None:
+        folder = self._checkpoint.folder
+        try:
+            if Checkpoint(folder).digest() == self._checkpoint.digest():
+                return None
+        except StartupError as error:
+            return str(error)
+        return f"The checkpoint in '{folder}' has changed; restore it, or restart the server."
+
+
+def _refusal(answers: list[Acknowledged]) -> str | None:
+    return next((answer.refusal for answer in answers if answer.refusal), None)

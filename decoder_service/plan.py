@@ -1,0 +1,130 @@
+"""The plan that goes down to every rank for a step, and the result that comes back."""
+
+from msgspec import Struct
+
+
+class SamplerSpec(Struct, frozen=True, kw_only=True):
+    """One sequence's sampling options: checked, with defaults filled in and words tokenized."""
+
+    seed: int = 0  # signed 64 bits
+    choice: int = 0
+    temperature: float = 0.0  # 0: greedy
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # these two count the prompt as well
+    no_repeat_ngram_size: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences that the answer must not contain
+    min_tokens: int = 0
+    end_tokens: tuple[int, ...] = ()  # forbidden until there are `min_tokens`
+    grammar: str | None = None  # in llguidance's form; once complete, it allows only an end token
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    digests: bool = False
+
+
+class NewSequence(Struct, frozen=True):
+    """Gives a slot to a sequence. After a preemption, `tokens` includes what it had generated."""
+
+    slot: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampler: SamplerSpec
+    # Positions (start, end) that see each other both ways. No chunk or prefix hit cuts them.
+    spans: tuple[tuple[int, int], ...] = ()
+    # Empty if rotary positions equal positions. Else three axes for each prompt token, flattened,
+    # and after the prompt all axes are the position plus `rotary_shift`.
+    rotary: tuple[int, ...] = ()
+    rotary_shift: int = 0
+
+
+class EmbeddingRows(Struct, frozen=True, array_like=True):
+    """Consecutive positions whose inputs are consecutive embedding rows of one item."""
+
+    item: int
+    first_row: int
+    position: int
+    count: int
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """Positions `start` to `start + count` of one slot's sequence.
+
+    The tokens at positions that `NewSequence` did not cover were sampled by earlier steps, one
+    to a chunk. `token` holds such a token if the scheduler has seen it. It is None if the step
+    that samples it is still in flight, and for positions that `NewSequence` covered.
+    """
+
+    slot: int
+    start: int
+    count: int
+    samples: bool  # it reaches the sequence's end, so the next token is drawn
+    token: int | None = None
+    new_pages: tuple[int, ...] = ()  # to append to the slot's page table, prefix hits included
+    rows: tuple[EmbeddingRows, ...] = ()
+
+
+class Load(Struct, frozen=True):
+    """Where an item lies in the region. Ranks copy the ready rows that they do not have yet."""
+
+    item: int  # its grant's number, never reused
+    blocks: tuple[int, ...]
+    rows: int
+    ready_rows: int
+
+
+class Plan(Struct, frozen=True):
+    """One step, applied in the order of the fields. With no chunks it only closes and drops."""
+
+    step: int
+    closes: tuple[int, ...] = ()  # slots; no step in flight uses them
+    drops: tuple[int, ...] = ()  # items; likewise
+    opens: tuple[NewSequence, ...] = ()
+    loads: tuple[Load, ...] = ()  # every item that a chunk's `rows` name
+    chunks: tuple[Chunk, ...] = ()
+    timed: bool = False  # a trace wants to know what each rank did
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """A token's log-probability and rank, and the likeliest (token, log-probability) pairs."""
+
+    logprob: float
+    rank: int
+    top: tuple[tuple[int, float], ...]
+
+
+class Sample(Struct, frozen=True, array_like=True, gc=False):
+    slot: int
+    token: int  # a valid id even beside an error, since later steps in flight take it as input
+    score: Score | None = None
+    digests: tuple[str, str] | None = None  # of the logits, and of the processed distribution
+    error: str | None = None  # why the sequence's options left no token to choose
+
+
+class PromptScores(Struct, frozen=True):
+    """Scores of the prompt tokens from `position` on. A chunk scores the token after each row."""
+
+    slot: int
+    position: int
+    scores: tuple[Score, ...]
+
+
+class Timing(Struct, frozen=True, array_like=True):
+    """One rank's part in a timed step. Times are nanoseconds since the epoch."""
+
+    stage: int
+    tensor_rank: int
+    pid: int
+    compute: tuple[int, int]  # start and end
+    load: tuple[int, int] | None = None  # likewise, if it copied rows from the region
+    loaded: tuple[tuple[int, int, int], ...] = ()  # (item, rows, bytes) of that copy
+
+
+class StepResult(Struct, frozen=True):
+    step: int
+    samples: tuple[Sample, ...] = ()  # one for each chunk that samples, in the chunks' order
+    prompt_scores: tuple[PromptScores, ...] = ()
+    timings: tuple[Timing, ...] = ()  # of every rank, if the plan was timed

@@ -1,0 +1,126 @@
+"""Brings up the engine's parts, side by side, and takes them down again."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from decoder_service.encoder_client import EncoderClient
+from decoder_service.engine.loop import StepLoop
+from decoder_service.engine.recovery.supervisor import Supervisor
+from decoder_service.engine.sleep import SleepController
+from decoder_service.engine.watchdog import Watchdog
+from decoder_service.executor import Pipeline, create_pipeline
+from decoder_service.models.served import BLOCK_ROWS, ServedModel
+from decoder_service.preprocess.input_processor import InputProcessor
+from decoder_service.preprocess.media import MediaProcessor
+from decoder_service.scheduler.blocks import BlockPool, NoRegion
+from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
+from decoder_service.telemetry import Observer
+from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.region import Region
+from splitserve.protocol.errors import StartupError
+from splitserve.settings import DecoderSettings
+
+T = TypeVar("T")
+
+CPU_ROWS_AT_FULL_RATE = 32  # a longer step is no faster for each row, and only delays the streams
+
+
+@dataclass(frozen=True)
+class Components:
+    model: ServedModel
+    input_processor: InputProcessor
+    encoders: EncoderClient | None  # None for a model that takes only text
+    pipeline: Pipeline
+    loop: StepLoop
+    supervisor: Supervisor
+    sleep: SleepController
+
+
+@asynccontextmanager
+async def start_components(
+    settings: DecoderSettings, observer: Observer
+) -> AsyncIterator[Components]:
+    async with AsyncExitStack() as stack:
+        model = await _in_background(partial(ServedModel.open, settings))
+        region = None
+        if model.spec.media_kinds:
+            region = Region.create(model.region_geometry(settings))
+            stack.callback(region.close)
+
+        pipeline = create_pipeline(
+            settings,
+            model.checkpoint,
+            model.spec,
+            dtype=model.dtype,
+            max_model_len=model.max_length,
+            segment=region.name if region else None,
+            eos_tokens=model.eos_tokens,
+        )
+        stack.push_async_callback(pipeline.stop)
+        starting = asyncio.create_task(pipeline.start())
+        stack.push_async_callback(_cancel, starting)
+
+        digest = await _in_background(model.checkpoint.digest)
+        encoders = None
+        if region:
+            encoders = EncoderClient(settings, digest, model.dtype, region)
+            stack.push_async_callback(encoders.stop)
+            await encoders.start()
+        describe = encoders.describe if encoders else None
+        media_inputs = MediaProcessor(settings, model.spec.media_kinds, digest, describe)
+        input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
+        await starting
+
+        blocks = BlockPool(
+            region.geometry.blocks if region else 0, BLOCK_ROWS, region or NoRegion()
+        )
+        scheduler = Scheduler(_limits(settings, model, pipeline), blocks, observer)
+        segment, watchdog = region.name if region else "", Watchdog(settings.step_timeout)
+        loop = StepLoop(scheduler, pipeline, encoders, segment, observer, watchdog)
+        stack.push_async_callback(loop.stop)
+        supervisor = Supervisor(loop, pipeline)
+        sleep = SleepController(loop, pipeline, encoders, supervisor)
+        yield Components(model, input_processor, encoders, pipeline, loop, supervisor, sleep)
+
+
+def _limits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> SchedulerLimits:
+    if pipeline.kv_pages < pages_for(model.max_length):
+        raise StartupError(
+            f"The KV cache holds {pipeline.kv_pages * PAGE_TOKENS} tokens, less than one context "
+            f"of {model.max_length}; raise --kv-cache-tokens or --kv-cache-size, or lower "
+            "--max-model-len."
+        )
+    return SchedulerLimits(
+        step_tokens=settings.max_num_batched_tokens,
+        sequences=settings.max_num_seqs,
+        kv_pages=pipeline.kv_pages,
+        prefix_cache=settings.prefix_cache,
+        microbatches=min(settings.pp, pipeline.depth),
+        mixed_prefill_tokens=CPU_ROWS_AT_FULL_RATE if pipeline.workers[0].device == "cpu" else None,
+    )
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+async def _in_background(job: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, except that the process's exit does not wait for the job."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,1 @@
+"""The model's tokenizer, for text and for grammars."""

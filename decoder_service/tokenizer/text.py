@@ -1,0 +1,125 @@
+"""Text to token ids, and token ids to bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from splitserve.protocol.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' own tokenizer, since its classes amend what `tokenizer.json` says."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"Cannot load the tokenizer in {folder}: {cause}") from error
+
+
+class TextTokenizer:
+    """Tells the control tokens that a template wrote from those that a user typed.
+
+    `escape` breaks up each control token in a user's text with a random mark. `encode` cuts at the
+    control tokens that are still whole, takes the marks out and tokenizes each stretch as text.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
+        controls = [token for token in added.values() if token.special]
+        self._control_ids = {t.content: token_id for token_id, t in added.items() if t.special}
+        self._controls = re.compile(f"({_any_of(map(_as_tokenizer_matches, controls))})")
+        # A token's beginning is marked too where it ends the text, as the next part may finish it.
+        unfinished = {t.content[:n] for t in controls for n in range(1, len(t.content))}
+        whole = _any_of(re.escape(token.content) for token in controls)
+        self._typed = re.compile(rf"(?={whole}|(?:{_any_of(map(re.escape, unfinished))})\s*\Z).")
+        self._mark = _nonce()
+
+        # All stretches go through in one call, around a stand-in for the control tokens. A stretch
+        # tokenized by itself would count as the start of a text, where some tokenizers add a space.
+        description = tokenizer.backend_tokenizer.to_str()
+        self._backend = Tokenizer.from_str(description)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True  # transformers' `split_special_tokens`
+        pieces = self._backend.get_vocab()
+        self._cut = _nonce()
+        self._backend.add_tokens([AddedToken(self._cut, normalized=False, special=False)])
+        self._cut_id = self._backend.token_to_id(self._cut)
+
+        decode = _piece_decoder(json.loads(description)["decoder"])
+        self._bytes = {token_id: decode(piece) for piece, token_id in pieces.items()}
+        self._bytes.update((token_id, token.content.encode()) for token_id, token in added.items())
+        self.control_ids = frozenset(self._control_ids.values())
+        self.longest_token = max(map(len, self._bytes.values()))
+
+    def control_id(self, token: str) -> int:
+        return self._control_ids[token]
+
+    def escape(self, text: str) -> str:
+        return self._typed.sub(lambda match: match[0] + self._mark, text)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        parts = self._controls.split(text)
+        stretches = (stretch.replace(self._mark, "") for stretch in parts[::2])
+        controls = (self._control_ids[token.strip()] for token in parts[1::2])
+        # Of the tokenizer's methods, only those for batches release the GIL.
+        [encoding] = self._backend.encode_batch_fast(
+            [self._cut.join(stretches)], add_special_tokens=add_special_tokens
+        )
+        return [next(controls) if token == self._cut_id else token for token in encoding.ids]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the ids that only pad the model's vocabulary."""
+        return self._bytes.get(token, b"")
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+
+def _nonce() -> str:
+    """Digits between two noncharacters: no template filter changes it and no user can guess it."""
+    return f"\ufdd0{secrets.randbits(96)}\ufdd1"
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    return "|".join(sorted(patterns, key=len, reverse=True)) or "(?!)"
+
+
+def _as_tokenizer_matches(token: AddedToken) -> str:
+    before, after = (r"\s*" if strips else "" for strips in (token.lstrip, token.rstrip))
+    return f"{before}{re.escape(token.content)}{after}"
+
+
+def _piece_decoder(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
+    kinds = {step["type"] for step in decoder.get("decoders", [decoder])} if decoder else set()
+    if "ByteLevel" in kinds:
+        return _from_byte_level
+    if kinds & {"ByteFallback", "Metaspace"}:
+        return _from_sentencepiece
+    raise StartupError(
+        f"The tokenizer's decoder ({', '.join(sorted(kinds)) or 'none'}) is not supported; "
+        "use a model with a byte-level or SentencePiece tokenizer."
+    )
+
+
+# Byte-level BPE spells each byte that is not a printable Latin-1 character as U+0100 and up.
+_UNPRINTABLE = {256 + index: byte for index, byte in enumerate([*range(33), *range(127, 161), 173])}
+
+
+def _from_byte_level(piece: str) -> bytes:
+    return piece.translate(_UNPRINTABLE).encode("latin-1", errors="replace")
+
+
+def _from_sentencepiece(piece: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("\u2581", " ").encode()

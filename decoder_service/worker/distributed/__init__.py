@@ -1,0 +1,1 @@
+"""What ranks send each other, and the process groups that carry it."""

@@ -1,0 +1,117 @@
+"""Moves tensors between a host's ranks. All groups connect at the start, and over loopback."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from decoder_service.models.shard import Shard, Split
+from decoder_service.worker.distributed.groups import (
+    Group,
+    NcclGroup,
+    StagedGroup,
+    transport_errors,
+)
+from shared.device import Device
+
+_RENDEZVOUS_DEADLINE = timedelta(minutes=10)
+
+
+class Transport:
+    """One rank's groups: its stage's ranks, and the ranks of its tensor rank in all stages."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        rendezvous: str,
+        deadline_s: float,
+        gpu: Device | None = None,
+        shared_gpu: bool = False,  # some ranks share a GPU, which NCCL refuses
+    ) -> None:
+        self._shard = shard
+        self._columns: Group | None = None
+        self._stages: Group | None = None
+        # The first stage is rank 0 and the last is rank 1. It is a group of its own, so that ids
+        # on their way back never queue behind activations. They are on the host on every device.
+        self.tokens: Group | None = None
+        if shard.stages == shard.tensor_ranks == 1:
+            return
+
+        # A file, because TCPStore listens on every interface.
+        store = c10d.FileStore(rendezvous, -1)
+        store.set_timeout(_RENDEZVOUS_DEADLINE)
+        deadline, loopback = timedelta(seconds=deadline_s), _gloo_options()
+
+        # Bare groups: `init_process_group` keeps global state and binds to the host name.
+        def join(what: str, index: int, rank: int, size: int, gpu: Device | None) -> Group:
+            members = c10d.PrefixStore(f"{what}/{index}", store), rank, size
+            with transport_errors("the other ranks to start"):
+                if gpu is not None and not shared_gpu:
+                    nccl = c10d.ProcessGroupNCCL(*members, _nccl_options(deadline))
+                    return NcclGroup(nccl, what, deadline)
+                gloo = c10d.ProcessGroupGloo(*members, loopback)
+            return StagedGroup(gloo, what, deadline, gpu) if gpu else Group(gloo, what, deadline)
+
+        if shard.tensor_ranks > 1:
+            self._columns = join("columns", shard.stage, shard.tensor_rank, shard.tensor_ranks, gpu)
+        if shard.stages > 1:
+            self._stages = join("activations", shard.tensor_rank, shard.stage, shard.stages, gpu)
+            if shard.first or shard.last:
+                self.tokens = join("sampled tokens", shard.tensor_rank, int(shard.last), 2, None)
+        if gpu is not None and not shared_gpu:
+            gpu.measure(lambda: self._warm_up(gpu.place))  # so that NCCL's buffers are counted
+
+    def send_forward(self, tensors: dict[str, Tensor]) -> None:
+        """Hand a named set to the next stage, which knows the names and shapes from the plan."""
+        assert self._stages is not None
+        for name in sorted(tensors):
+            self._stages.send(tensors[name], self._shard.stage + 1)
+
+    def receive(self, tensors: dict[str, Tensor]) -> None:
+        """Fill a named set from the stage before."""
+        assert self._stages is not None
+        for name in sorted(tensors):
+            self._stages.receive(tensors[name], self._shard.stage - 1)
+
+    def gather(self, matrix: Tensor, split: Split) -> None:
+        """Give this rank's columns of `matrix` to the stage's other ranks, and fill in theirs."""
+        if self._columns is None:
+            return
+        own = matrix[:, split.own]
+        # The backends want shares of one size.
+        padded = matrix.new_zeros(len(matrix), max(map(len, split.shares)))
+        padded[:, : own.shape[1]] = own
+        parts = [torch.empty_like(padded) for _ in split.shares]
+        self._columns.all_gather(parts, padded)
+        for share, part in zip(split.shares, parts, strict=True):
+            matrix[:, share.start : share.stop] = part[:, : len(share)]
+
+    def _warm_up(self, place: torch.device) -> None:
+        """NCCL creates a communicator at its first use, so use each as a step would."""
+        shard = self._shard
+        row = torch.zeros(1, shard.tensor_ranks, device=place)
+        if not shard.first:
+            self.receive({"greeting": row})
+        self.gather(row, shard.columns(shard.tensor_ranks))
+        if not shard.last:
+            self.send_forward({"greeting": row})
+
+
+def _gloo_options() -> Any:
+    gloo: Any = c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
+    options._threads = 1
+    options._timeout = _RENDEZVOUS_DEADLINE
+    return options
+
+
+def _nccl_options(deadline: timedelta) -> Any:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options = c10d.ProcessGroupNCCL.Options()
+    # It also covers the greeting. In a step, the engine's own deadline comes first.
+    options._timeout = max(deadline, _RENDEZVOUS_DEADLINE)
+    return options

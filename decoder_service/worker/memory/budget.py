@@ -1,0 +1,92 @@
+"""The arithmetic that divides a rank's share of its device, and sizes its KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+from decoder_service.worker.messages import RankConfig
+from shared.device import Memory
+from shared.model.paging import PAGE_TOKENS, pages_for
+from splitserve.protocol.errors import StartupError
+from splitserve.protocol.records import MemoryBudget
+from splitserve.settings import DECODER_SHARE, MIB
+
+# The prefix cache ends up in every page, and few want most of their computer's memory to go there.
+DEFAULT_CPU_TOKENS = 256 * 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """What a rank finds once its weights are loaded."""
+
+    memory: Memory
+    on_cpu: bool
+    ranks: int  # on this device, itself included
+    weights_bytes: int
+    step_bytes: int
+    outside_bytes: int
+
+
+def page_bytes(config: RankConfig) -> int:
+    spec, shard = config.spec, config.shard
+    token_values = len(shard.layers(spec)) * 2 * len(shard.kv_heads(spec)) * spec.head_dim
+    return PAGE_TOKENS * token_values * int(getattr(torch, config.dtype).itemsize)
+
+
+def divide(config: RankConfig, found: Measurements) -> MemoryBudget:
+    """The KV cache gets whole pages: as many as a flag says, or else all that the share leaves."""
+    settings, page = config.settings, page_bytes(config)
+    fraction = settings.memory_fraction or DECODER_SHARE
+    share = int(found.memory.total_bytes * fraction) // found.ranks
+    parts = found.weights_bytes, found.step_bytes, found.outside_bytes
+    left = max(0, share - sum(parts))
+    # On the CPU, the caches of the other ranks count as free until they are written.
+    free = found.memory.free_bytes // (found.ranks if found.on_cpu else 1)
+    free = max(0, free - found.step_bytes)
+
+    if config.kv_pages is not None:
+        pages = config.kv_pages
+    elif settings.kv_cache_tokens is not None:
+        pages = pages_for(settings.kv_cache_tokens)
+        _check_fits(pages * page, free, "--kv-cache-tokens")
+    elif settings.kv_cache_size is not None:
+        pages = settings.kv_cache_size // page
+        _check_fits(pages * page, free, "--kv-cache-size")
+    else:
+        pages, context = min(left, free) // page, pages_for(config.max_model_len)
+        if pages < context:
+            raise StartupError(_too_small(config, MemoryBudget(share, *parts, left), free))
+        if found.on_cpu and settings.memory_fraction is None:
+            wanted = max(context, pages_for(DEFAULT_CPU_TOKENS))
+            pages = min(pages, wanted, settings.max_num_seqs * context)
+    return MemoryBudget(share, *parts, pages * page)
+
+
+def breakdown(budget: MemoryBudget) -> str:
+    return (
+        f"a share of {_mib(budget.share_bytes)}, less {_mib(budget.weights_bytes)} of weights, "
+        f"{_mib(budget.step_bytes)} for a step and {_mib(budget.outside_bytes)} outside torch"
+    )
+
+
+def _too_small(config: RankConfig, budget: MemoryBudget, free: int) -> str:
+    needed = pages_for(config.max_model_len) * page_bytes(config)
+    left = budget.kv_cache_bytes
+    rest, fix = f"leaves {_mib(left)}", "raise --memory-fraction"
+    if left >= needed:
+        rest, fix = f"{rest}, of which only {_mib(free)} is free", "free some memory"
+    return (
+        f"One request of {config.max_model_len} tokens needs {_mib(needed)} of KV cache on "
+        f"{config.shard}, but {breakdown(budget)}, {rest}; {fix}, or lower --max-model-len."
+    )
+
+
+def _check_fits(size: int, free: int, flag: str) -> None:
+    if size > free:
+        raise StartupError(
+            f"The KV cache would take {_mib(size)}, but only {_mib(free)} is free; lower {flag}."
+        )
+
+
+def _mib(size: int) -> str:
+    return f"{size / MIB:.1f} MiB"

@@ -1,0 +1,105 @@
+"""What a rank keeps on its device, from the start through every sleep and wake."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from decoder_service.models.transformer import Gather, Transformer
+from decoder_service.models.weights import Weights, load_weights
+from decoder_service.worker.inputs import InputBatch
+from decoder_service.worker.memory import budget
+from decoder_service.worker.memory.profile_run import profile_run
+from decoder_service.worker.messages import MemoryState, RankConfig
+from shared import cores
+from shared.device import Device
+from shared.model.checkpoint import Checkpoint
+from shared.ops import KVCache, Ops
+from splitserve.protocol.records import MemoryBudget
+
+
+class ModelMemory:
+    """It starts empty. `initialize` sizes the cache, and wakes it for the first time."""
+
+    def __init__(
+        self, config: RankConfig, device: Device, ops: Ops, inputs: InputBatch, gather: Gather
+    ) -> None:
+        self._config, self._device, self._ops = config, device, ops
+        self._inputs, self._gather = inputs, gather
+        self._dtype: torch.dtype = getattr(torch, config.dtype)
+        self._weights: Weights | None = None
+        self._bring_back: Callable[[], None] | None = None  # while the weights are on the host
+        self._caches: list[KVCache] | None = None
+        self.kv_pages = 0
+        self.model: Transformer | None = None  # while both are on the device
+
+    def initialize(self, ranks: int, region_bytes: int) -> MemoryBudget:
+        """`ranks` use this device, and this one may hold copies of `region_bytes` of rows."""
+        config, device = self._config, self._device
+        self.set_memory_state(MemoryState(kv_cache=False))
+        assert self._weights is not None
+        with cores.working():
+            usage = device.measure(
+                partial(profile_run, config, self._weights, self._inputs, self._ops)
+            )
+        weights_bytes = sum(tensor.nbytes for tensor in self._weights.tensors())
+        outside_bytes = max(0, usage.held_bytes - weights_bytes)
+        on_cpu = device.place.type == "cpu"
+        if on_cpu:  # the rest of the service lives in the same memory
+            engine_bytes = _parent_bytes() if config.settings.executor == "process" else 0
+            outside_bytes += engine_bytes // ranks + region_bytes // config.shard.tensor_ranks
+        found = budget.Measurements(
+            memory=device.memory(),
+            on_cpu=on_cpu,
+            ranks=ranks,
+            weights_bytes=weights_bytes,
+            step_bytes=usage.peak_bytes - usage.held_bytes + region_bytes,
+            outside_bytes=outside_bytes,
+        )
+        divided = budget.divide(config, found)
+        self.kv_pages = divided.kv_cache_bytes // budget.page_bytes(config)
+        self.set_memory_state(MemoryState())
+        return divided
+
+    def set_memory_state(self, wanted: MemoryState) -> None:
+        """If this raises, asking for the earlier state again gives back what it had taken."""
+        if wanted != MemoryState() and self.model is not None:
+            self.model.close()
+            self.model = None
+        if not wanted.kv_cache:
+            self._caches = None
+        if wanted.weights == "disk":
+            self._weights = self._bring_back = None
+        elif wanted.weights == "host" and self._weights and not self._bring_back:
+            self._bring_back = self._device.offload(self._weights.tensors())
+        if wanted.weights == "device" or wanted.kv_cache:
+            with self._device.loading():
+                self._allocate(wanted)
+
+    def _allocate(self, wanted: MemoryState) -> None:
+        spec, shard, ops, inputs = self._config.spec, self._config.shard, self._ops, self._inputs
+        if wanted.weights == "device":
+            if self._weights is None:
+                checkpoint = Checkpoint(self._config.folder)
+                self._weights = load_weights(checkpoint, spec, shard, self._dtype, ops)
+            elif self._bring_back is not None:
+                self._bring_back()
+                self._bring_back = None
+        if wanted.kv_cache and self._caches is None:
+            sizes = max(1, self.kv_pages), len(shard.kv_heads(spec)), spec.head_dim
+            self._caches = [ops.new_kv(*sizes, self._dtype) for _ in shard.layers(spec)]
+        if wanted == MemoryState() and self.model is None:
+            assert self._weights is not None and self._caches is not None
+            parts = self._weights, self._caches, inputs.rows, inputs.angles
+            self.model = Transformer(spec, shard, *parts, ops, self._gather)
+
+
+def _parent_bytes() -> int:
+    """The anonymous memory of the process that started this one."""
+    with suppress(OSError, ValueError):
+        _, resident, from_files, *_ = Path(f"/proc/{os.getppid()}/statm").read_text().split()
+        return (int(resident) - int(from_files)) * os.sysconf("SC_PAGESIZE")
+    return 0

@@ -1,0 +1,194 @@
+"""A model's files on disk: finding them, and reading its config and weights."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from blake3 import blake3
+from safetensors import SafetensorError, safe_open
+
+from splitserve.protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# No pickle, no code, and none of the exports to other formats that repositories also carry.
+_NEEDED = ("model*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_MEDIA_CONFIGS = {"vision_config", "audio_config"}
+_READ_BYTES = 1 << 20
+
+
+class Checkpoint:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / "config.json").is_file():
+            raise StartupError(
+                f"'{folder}' has no config.json; give a folder saved by transformers or a hub name."
+            )
+        self.config = self.read_json("config.json")
+
+    @classmethod
+    def resolve(cls, model: str, revision: str | None = None) -> Self:
+        """Open a folder, or a hub model, which is downloaded unless all of it is cached."""
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise StartupError(
+                    f"'{model}' is a folder, which has no revisions; drop --revision."
+                )
+            return cls(folder)
+        if not _HUB_NAME.fullmatch(model):
+            raise StartupError(f"{model!r} is neither a folder nor a hub name such as owner/model.")
+
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(StartupError, ValueError):
+            config = try_to_load_from_cache(model, "config.json", revision=revision)
+            if isinstance(config, str) and (cached := cls(Path(config).parent))._is_whole():
+                if cached._lacks_extras():
+                    with suppress(StartupError):  # it may have none, or the hub be out of reach
+                        _download(model, cached.folder.name)  # the same commit
+                return cached
+        return cls(_download(model, revision))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """One of the folder's JSON files; empty if there is none of that name."""
+        path = self.folder / name
+        if not path.exists():
+            return {}
+        with _reading(path):
+            content = json.loads(path.read_bytes())
+            if not isinstance(content, dict):
+                raise ValueError("it is not a JSON object")
+            return content
+
+    def dtype(self, requested: str = "auto") -> str:
+        """The dtype to run in. "auto" is the one that the config names, else float32."""
+        if requested == "auto":
+            configs = self.config, self.config.get("text_config") or {}
+            named = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+            requested = next(filter(None, named), "float32")
+        if requested not in _DTYPES:
+            raise StartupError(
+                f"The dtype {requested!r} is not supported; set --dtype to {' or '.join(_DTYPES)}."
+            )
+        return requested
+
+    def names(self) -> list[str]:
+        """The names of all weights."""
+        return list(self._file_of)
+
+    def tensor(self, name: str) -> "Tensor":
+        """A weight in its stored dtype, as a copy, so that none of the file stays mapped."""
+        if name not in self._file_of:
+            raise StartupError(f"The checkpoint lacks the weight '{name}'; download it again.")
+        path = self._file_of[name]
+        with _reading(path), safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name).clone()
+            return tensor
+
+    def digest(self) -> str:
+        """A hash, in hex, of the content of config and weights, wherever they lie.
+
+        Batch results store it, so it must keep its value from release to release.
+        """
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        digest = blake3(json.dumps(self.config, sort_keys=True).encode())
+        buffer = memoryview(bytearray(_READ_BYTES))
+        for path in self._weight_files():
+            with _reading(path), path.open("rb", buffering=0) as file:
+                while size := file.readinto(buffer):
+                    digest.update(buffer[:size])
+        return digest.hexdigest()
+
+    @cached_property
+    def _file_of(self) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for path in self._weight_files():
+            with _reading(path), safe_open(path, "np") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if files.setdefault(name, path) != path:
+                        raise ValueError(f"{files[name].name} holds {name!r} too")
+        return files
+
+    def _weight_files(self) -> list[Path]:
+        if (self.folder / _WEIGHTS).exists():
+            return [self.folder / _WEIGHTS]
+        if shards := self.read_json(_INDEX).get("weight_map"):
+            if not isinstance(shards, dict) or not all(map(_is_shard, shards.values())):
+                raise StartupError(
+                    f"'{self.folder / _INDEX}' must name only safetensors files in its own folder; "
+                    "restore or download it."
+                )
+            return [self.folder / shard for shard in sorted(set(shards.values()))]
+        raise StartupError(
+            f"'{self.folder}' has no {_WEIGHTS}; save the model in that format, since pickled "
+            "weights are never loaded."
+        )
+
+    def _is_whole(self) -> bool:
+        """Other tools fill the same cache, and may have fetched only a part of the model."""
+        needed = [*self._weight_files(), self.folder / "tokenizer_config.json"]
+        takes_media = self.config.keys() & _MEDIA_CONFIGS
+        if takes_media and not (self.folder / "processor_config.json").exists():
+            needed.append(self.folder / "preprocessor_config.json")
+        return all(path.exists() for path in needed)
+
+    def _lacks_extras(self) -> bool:
+        """Files that change answers, and that loading only model and tokenizer does not fetch."""
+        groups = [["generation_config.json"]]
+        if self.config.keys() & _MEDIA_CONFIGS:
+            groups.append(["chat_template.json", "chat_template.jinja"])
+        return not all(any((self.folder / name).exists() for name in group) for group in groups)
+
+
+def _is_shard(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and "/" not in name
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise StartupError(f"Cannot read '{path}' ({error}); restore or download it.") from error
+
+
+def _download(model: str, revision: str | None) -> str:
+    from huggingface_hub import errors, snapshot_download
+
+    def fetch(patterns: tuple[str, ...]) -> str:
+        return snapshot_download(
+            model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+        )
+
+    try:
+        fetch(_NEEDED[1:])  # weights last, so that an interrupted download never looks whole
+        return fetch(_NEEDED)
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"The model '{model}' is gated; accept its terms on the hub and set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"'{model}' has no revision {revision!r}; check --revision.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"There is no folder or hub model '{model}'; check the name, or set HF_TOKEN if it is "
+            "private."
+        ) from error
+    except Exception as error:  # the hub's client passes on those of its HTTP and storage layers
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise StartupError(
+            f"Cannot download '{model}' ({cause}); check name and network, or give a folder."
+        ) from error

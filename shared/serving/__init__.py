@@ -1,0 +1,1 @@
+"""Sockets, keys and TLS, for gRPC and HTTP."""

@@ -1,0 +1,1 @@
+"""What everyone speaks: records, errors, and their forms in protobuf and JSON."""

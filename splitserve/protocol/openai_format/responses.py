@@ -1,0 +1,174 @@
+"""Replies and errors, written as OpenAI's JSON. A whole answer is a stream of one chunk."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.openai_format import logprobs
+from splitserve.protocol.openai_format.requests import Call
+from splitserve.protocol.records import ModelInfo, Reply, Usage, join_replies
+
+Json = dict[str, Any]
+Detokenize = Callable[[Sequence[int]], str]
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_CODES = {
+    "UNAUTHENTICATED": "invalid_api_key",
+    "NOT_FOUND": "model_not_found",
+    "RESOURCE_EXHAUSTED": "rate_limit_exceeded",
+}
+
+
+class Writer:
+    """Writes the answer to one call. Prompt `p`'s choice `i` has the index `p * n + i`.
+
+    `detokenize` spells an echoed prompt that came as token ids.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        *,
+        request_id: str,
+        model: str,
+        fingerprint: str | None = None,
+        detokenize: Detokenize | None = None,
+    ) -> None:
+        self._call = call
+        self._detokenize = detokenize
+        self._sampling = call.requests[0].sampling
+        self._head = {
+            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{request_id}",
+            "object": "chat.completion.chunk" if call.chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": fingerprint or None,
+        }
+        self._openings: dict[int, Reply] = {}  # by prompt: the reply that describes it
+        self._early: dict[int, list[Reply]] = {}  # by prompt: replies that came before that one
+        self._offsets: dict[int, int] = {}  # by choice that has begun: its characters so far
+        self._usages: dict[int, Usage] = {}  # by prompt
+
+    def chunks(self, prompt: int, reply: Reply) -> list[Json]:
+        """The chunks of a stream that one reply brings."""
+        if prompt not in self._openings and reply.index != 0:
+            self._early.setdefault(prompt, []).append(reply)
+            return []
+        chunks = []
+        for piece in (reply, *self._early.pop(prompt, ())):
+            chunk: Json = {**self._head}
+            chunk["choices"] = [self._choice(prompt, piece, "delta", chunk)]
+            if self._call.include_usage:
+                chunk["usage"] = None
+            chunks.append(chunk)
+        return chunks
+
+    def last_chunks(self) -> list[Json]:
+        if not self._call.include_usage:
+            return []
+        return [{**self._head, "choices": [], "usage": self._usage()}]
+
+    def whole(self, replies: Sequence[Sequence[Reply]]) -> Json:
+        """The body of an answer that is not streamed, from each prompt's replies."""
+        body: Json = {**self._head}
+        if self._call.chat:
+            body["object"] = "chat.completion"
+        body["choices"] = [
+            self._choice(prompt, reply, "message", body)
+            for prompt, stream in enumerate(replies)
+            for reply in join_replies(stream)
+        ]
+        body["usage"] = self._usage()
+        return body
+
+    def _choice(self, prompt: int, reply: Reply, message_field: str, body: Json) -> Json:
+        call = self._call
+        opening = self._openings.setdefault(prompt, reply)
+        if reply.usage is not None:
+            self._usages[prompt] = reply.usage
+        if call.prompt_only:
+            reply = Reply(index=reply.index, seed=reply.seed, finish_reason="length")
+        index = prompt * (self._sampling.n or 1) + reply.index
+        first = index not in self._offsets
+        self._offsets.setdefault(index, 0)
+
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": reply.finish_reason}
+        if call.chat:
+            role = {"role": "assistant"} if first else {}
+            choice[message_field] = {**role, "content": reply.text}
+            if self._sampling.logprobs is not None:
+                choice["logprobs"] = logprobs.for_chat(reply.logprobs)
+        else:
+            self._complete(choice, prompt, reply, echo=first and call.echo)
+
+        if reply.finish_reason:
+            choice["stop_reason"] = reply.stop_reason
+        if call.token_ids:
+            choice["token_ids"] = reply.token_ids
+        if reply.digests:
+            choice["digests"] = msgspec.to_builtins(reply.digests)
+        if first:
+            choice["seed"] = reply.seed
+            holder = body if call.chat else choice  # where vLLM puts them
+            if call.token_ids:
+                holder["prompt_token_ids"] = opening.prompt_token_ids
+            if call.prompt_logprobs:
+                holder["prompt_logprobs"] = logprobs.for_prompt(opening.prompt_logprobs)
+        return choice
+
+    def _complete(self, choice: Json, prompt: int, reply: Reply, *, echo: bool) -> None:
+        opening = self._openings[prompt]
+        choice["text"] = reply.text
+        if echo:
+            text = self._call.requests[prompt].prompt or self._spell(opening.prompt_token_ids)
+            choice["text"] = text + reply.text
+        if self._sampling.logprobs is None:
+            return
+        tokens = opening.prompt_logprobs + reply.logprobs if echo else reply.logprobs
+        first_token = self._spell(opening.prompt_token_ids[:1]) if echo else None
+        index = choice["index"]
+        choice["logprobs"] = logprobs.for_completion(tokens, self._offsets[index], first_token)
+        self._offsets[index] += len(first_token or "") + sum(map(logprobs.characters, tokens))
+
+    def _spell(self, token_ids: Sequence[int]) -> str:
+        if self._detokenize is None:
+            raise InvalidRequestError(
+                "echo of token ids or with logprobs works over HTTP only; use prompt_logprobs."
+            )
+        return self._detokenize(token_ids)
+
+    def _usage(self) -> Json:
+        usages = self._usages.values()
+        prompt = sum(usage.prompt_tokens for usage in usages)
+        generated = 0 if self._call.prompt_only else sum(u.completion_tokens for u in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in usages)},
+        }
+
+
+def error_body(error: SplitserveError, request_id: str | None) -> Json:
+    status = error.http_status
+    general = "invalid_request_error" if status < 500 else "server_error"
+    return {
+        "error": {
+            "message": str(error).encode(errors="backslashreplace").decode(),
+            "type": _ERROR_TYPES.get(status, general),
+            "param": None,
+            "code": _ERROR_CODES.get(error.grpc_status),
+            "request_id": request_id,
+        }
+    }
+
+
+def models_body(info: ModelInfo, created: int) -> Json:
+    model = {"object": "model", "created": created, "owned_by": "splitserve"}
+    return {
+        "object": "list",
+        "data": [{"id": name, **model, "max_model_len": info.max_model_len} for name in info.names],
+    }

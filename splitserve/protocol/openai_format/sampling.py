@@ -1,0 +1,92 @@
+"""The fields of a body that choose tokens, under all their names."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.openai_format.fields import Fields, Int32, Int64
+from splitserve.protocol.records import Sampling, StructuredOutputs
+
+_PLAIN: dict[str, Any] = {
+    "n": Int32,
+    "min_tokens": Int32,
+    "temperature": float,
+    "top_k": Int32,
+    "top_p": float,
+    "min_p": float,
+    "seed": Int64,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "repetition_penalty": float,
+    "logit_bias": dict[Int32, float],
+    "bad_words": tuple[str, ...],
+    "stop_token_ids": tuple[Int32, ...],
+    "ignore_eos": bool,
+    "include_stop_str_in_output": bool,
+    "skip_special_tokens": bool,
+    "prompt_logprobs": Int32,
+}
+_ANY_OBJECT = StructuredOutputs(json_schema='{"type":"object"}')
+
+
+def read_sampling(body: Fields, logprobs: int | None) -> Sampling:
+    options = {name: body.take(name, kind) for name, kind in _PLAIN.items() if name in body}
+    stop = body.take("stop", str | tuple[str, ...]) or ()
+    extra = body.child("vllm_xargs")
+    ngram_alias = extra.take("no_repeat_ngram_size", Int32)
+    extra.finish()
+    return Sampling(
+        **options,
+        # The newer name wins, as in vLLM: some clients send both.
+        max_tokens=body.take("max_completion_tokens", Int32, body.take("max_tokens", Int32)),
+        no_repeat_ngram_size=body.take("no_repeat_ngram_size", Int32, ngram_alias),
+        stop=(stop,) if isinstance(stop, str) else stop,
+        structured_outputs=_constraint(body),
+        logprobs=logprobs,
+    )
+
+
+def _constraint(body: Fields) -> StructuredOutputs | None:
+    structured = body.child("structured_outputs")
+    found = {**_constraints(body, "guided_"), **_constraints(structured, "")}
+    if structured.take("json_object", bool):
+        found["structured_outputs.json_object"] = _ANY_OBJECT
+    structured.finish()
+    if "response_format" in body and (form := _response_format(body.child("response_format"))):
+        found["response_format"] = form
+    if len(set(found.values())) > 1:
+        raise InvalidRequestError(f"{' and '.join(found)} each constrain the answer; send one.")
+    return next(iter(found.values()), None)
+
+
+def _constraints(fields: Fields, prefix: str) -> dict[str, StructuredOutputs]:
+    found = {}
+    if (name := f"{prefix}json") in fields:
+        found[fields.path(name)] = _schema(fields, name)
+    if (name := f"{prefix}regex") in fields:
+        found[fields.path(name)] = StructuredOutputs(regex=fields.take(name, str))
+    if (name := f"{prefix}choice") in fields:
+        if not (choice := fields.take(name, tuple[str, ...])):
+            raise InvalidRequestError(f"{fields.path(name)} is empty; list at least one answer.")
+        found[fields.path(name)] = StructuredOutputs(choice=choice)
+    return found
+
+
+def _response_format(form: Fields) -> StructuredOutputs | None:
+    kind = form.require("type", Literal["text", "json_object", "json_schema"])
+    constraint = _ANY_OBJECT if kind == "json_object" else None
+    if kind == "json_schema":
+        described = form.child("json_schema")
+        constraint = _schema(described, "schema")
+        described.finish(("name", "description", "strict"))
+    form.finish()
+    return constraint
+
+
+def _schema(fields: Fields, name: str) -> StructuredOutputs:
+    schema = fields.free_form(name, str | dict[str, Any])
+    if schema is None:
+        raise InvalidRequestError(f"{fields.path(name)} is required.")
+    text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
+    return StructuredOutputs(json_schema=text)

@@ -1,0 +1,1 @@
+"""The commands that work through a running server: `batch`, `bench` and `verify`."""

@@ -1,0 +1,126 @@
+"""Requests in OpenAI's batch format: one JSON object a line."""
+
+import json
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import Any
+
+from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.openai_format import Call, parse_chat, parse_completion
+from splitserve.tools.batch.items import BatchItem, digest
+
+_CHAT = "/v1/chat/completions"
+_PARSERS: dict[str, Callable[[bytes], Call]] = {
+    _CHAT: parse_chat,
+    "/v1/completions": parse_completion,
+}
+_PADDING = " \t\n\ufeff\x1a\xa0"  # joined files have a BOM inside; DOS tools end with Ctrl-Z
+
+_Line = tuple[int, BatchItem, tuple[str, dict[str, Any]] | InvalidRequestError]
+
+
+class RequestFile:
+    """Read twice, once for the ids and once for the work, so that it need not fit in memory."""
+
+    def __init__(self, path: Path, overrides: dict[str, Any]) -> None:
+        self._path = path
+        self._overrides = overrides
+        self.job = digest(overrides)
+        self.items = []
+        first_problem = None
+        for _, item, content in self._lines():
+            self.items.append(item)
+            if first_problem is None and isinstance(content, InvalidRequestError):
+                first_problem = content
+        if not any(item.custom_id for item in self.items):
+            raise InvalidRequestError(
+                f"{path} holds no batch request. {first_problem or 'It is empty.'} "
+                "For media files or PDFs, give --prompt."
+            )
+
+    def calls(
+        self, done: Container[str | None]
+    ) -> Iterator[tuple[BatchItem, Call | InvalidRequestError]]:
+        for number, item, content in self._lines():
+            if item.custom_id in done:
+                continue
+            if isinstance(content, InvalidRequestError):
+                yield item, content
+                continue
+            url, body = content
+            try:
+                yield item, _PARSERS[url](json.dumps(body | self._overrides).encode())
+            except InvalidRequestError as error:
+                yield item, InvalidRequestError(f"Line {number}: {error}")
+
+    def _lines(self) -> Iterator[_Line]:
+        taken: set[str] = set()
+        for number, text in _read_lines(self._path):
+            custom_id = None
+            try:
+                fields = _parse(text)
+                custom_id = _new_id(fields, taken)
+                request = _request(fields)
+            except ValueError as error:
+                problem = InvalidRequestError(f"Line {number}: {error}")
+                yield number, BatchItem(custom_id, digest(text)), problem
+            else:
+                yield number, BatchItem(custom_id, digest(request)), request
+
+
+def _read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    try:
+        with path.open(encoding=encoding, errors=errors) as lines:
+            for number, line in enumerate(lines, 1):
+                if text := line.strip(_PADDING):
+                    yield number, text
+    except UnicodeError:
+        raise InvalidRequestError(f"{path} is not valid {encoding}; save it as UTF-8.") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if text.startswith("["):
+        raise ValueError(
+            "it starts a JSON array; write one object on each line, as `jq -c .[]` does."
+        )
+    try:
+        fields = json.loads(text.encode(), parse_float=_number)
+    except UnicodeError:
+        raise ValueError("it is not UTF-8; save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON ({error.msg}: column {error.colno}); write one object on each line."
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply.") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it is not a JSON object; write one object on each line.")
+    return fields
+
+
+def _number(text: str) -> float:
+    """Data frames and spreadsheets write 200 as 200.0."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)
+
+
+def _new_id(fields: dict[str, Any], taken: set[str]) -> str:
+    value = fields.get("custom_id")
+    if type(value) not in (str, int) or value == "":
+        raise ValueError('it needs a "custom_id", a string that no other line has.')
+    if (custom_id := str(value)) in taken:
+        raise ValueError(f"an earlier line has the custom_id {custom_id!r}; make each unique.")
+    taken.add(custom_id)
+    return custom_id
+
+
+def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if not isinstance(body := fields.get("body"), dict):
+        raise ValueError('it needs a "body", the request as a JSON object.')
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
+        raise ValueError(f'"method" must be "POST", not {fields["method"]!r}.')
+    if (url := str(fields.get("url") or _CHAT).strip()) not in _PARSERS:
+        raise ValueError(f'"url" must be {" or ".join(_PARSERS)}, not {url!r}.')
+    return url, body

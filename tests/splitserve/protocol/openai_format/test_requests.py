@@ -1,0 +1,186 @@
+import json
+
+import pytest
+
+from splitserve import (
+    Audio,
+    Image,
+    InvalidRequestError,
+    Message,
+    Sampling,
+    StructuredOutputs,
+    Video,
+)
+from splitserve.protocol.openai_format import parse_chat, parse_completion
+from splitserve.protocol.openai_format.requests import HARMLESS, NEUTRAL
+from tests.support.calls import image_part, user
+
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
+
+
+def chat(ignore_tools=False, **fields):
+    body = json.dumps({"messages": [user("Hi")], **fields}).encode()
+    [request] = parse_chat(body, ignore_tools).requests
+    return request
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+
+def test_every_option_reaches_the_request_under_its_own_name():
+    options = {
+        "n": 2,
+        "max_tokens": 3,
+        "min_tokens": 1,
+        "top_k": -1,
+        "seed": -(2**63),
+        "temperature": 0.1,
+        "top_p": 0.2,
+        "min_p": 0.3,
+        "no_repeat_ngram_size": 4,
+        "presence_penalty": 0.4,
+        "frequency_penalty": 0.5,
+        "repetition_penalty": 2,
+        "logit_bias": {7: -1.5},
+        "bad_words": ("a",),
+        "stop": ("b",),
+        "stop_token_ids": (8,),
+        "ignore_eos": True,
+        "include_stop_str_in_output": True,
+        "skip_special_tokens": False,
+        "prompt_logprobs": 0,
+    }
+    others = {"priority": -1, "cache_salt": "s", "model": "m", "continue_final_message": True}
+    others |= {"chat_template_kwargs": {"a": None}, "mm_processor_kwargs": {"b": 1}}
+    request = chat(**options, **others, logprobs=True, top_logprobs=5)
+    assert request.sampling == Sampling(**options, logprobs=5)
+    assert {name: getattr(request, name) for name in others} == others
+    assert set(Sampling.__struct_fields__) - set(options) == {"logprobs", "structured_outputs"}
+
+
+def test_parts_keep_their_order():
+    parts = user("a", image_part(b"file", detail="low"), "", image_part("https://host/b"))
+    expected = ("a", Image(b"file", "low"), "", Image(url="https://host/b"))
+    assert chat(messages=[parts]).messages == (Message("user", expected),)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "expected"),
+    [
+        ("video_url", {"url": "data:video/mp4;base64,ZmlsZQ=="}, Video(b"file")),
+        ("video_url", {"url": "https://a/b", "detail": "low"}, Video(b"", "low", "https://a/b")),
+        ("audio_url", {"url": "data:audio/ogg;base64,ZmlsZQ=="}, Audio(b"file")),
+        ("audio_url", "https://a/b", Audio(url="https://a/b")),
+        ("input_audio", {"data": "ZmlsZQ==", "format": "wav"}, Audio(b"file")),
+        ("input_audio", {"data": "Zmls\nZQ"}, Audio(b"file")),
+        ("input_audio", {"data": "data:;base64,ZmlsZQ==", "format": "m4a"}, Audio(b"file")),
+    ],
+)
+def test_video_and_audio_come_under_openais_and_vllms_names(kind, source, expected):
+    assert chat(messages=[user({"type": kind, kind: source})]).messages[0].parts == (expected,)
+
+
+def test_nulls_neutral_values_and_harmless_fields_change_nothing():
+    nulls = dict.fromkeys([*Sampling.__struct_fields__, "tools", "response_format", "unheard_of"])
+    assert chat(**nulls) == chat(**NEUTRAL) == chat(**dict.fromkeys(HARMLESS, "x")) == chat()
+    assert chat(tools=[], tool_choice="auto", response_format={"type": "text"}) == chat()
+    assert chat(stream_options={"continuous_usage_stats": True}, logprobs=False) == chat()
+    assert chat(tools=TOOLS, tool_choice="none") == chat(True, tools=TOOLS) == chat()
+    assert chat(seed=0) != chat()
+
+
+def test_aliases_mean_the_same():
+    schema = {"type": "object"}
+    forms = [
+        {"guided_json": schema},
+        {"guided_json": '{"type":"object"}'},
+        {"structured_outputs": {"json": schema}},
+        {"structured_outputs": {"json_object": True}},
+        {"response_format": {"type": "json_object"}},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "schema": schema},
+            }
+        },
+    ]
+    constraints = {chat(**form).sampling.structured_outputs for form in forms}
+    assert constraints == {StructuredOutputs(json_schema='{"type":"object"}')}
+    assert chat(guided_regex="a") == chat(structured_outputs={"regex": "a"}) != chat()
+    assert chat(guided_choice=["a"]) == chat(structured_outputs={"choice": ["a"]}) != chat()
+    assert chat(vllm_xargs={"no_repeat_ngram_size": 3}) == chat(no_repeat_ngram_size=3)
+    assert chat(max_completion_tokens=3, max_tokens=9) == chat(max_tokens=3)
+    assert chat(stop="ab") == chat(stop=["ab"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"temprature": 1}, "temprature is not supported"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"vllm_xargs": {"window_size": 9}}, "vllm_xargs.window_size"),
+        ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
+        ({"guided_regex": "a", "guided_choice": ["b"]}, "guided_regex and guided_choice"),
+        ({"guided_choice": []}, "guided_choice is empty"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
+        ({"tools": TOOLS}, "--ignore-tools"),
+        ({"ignore_tools": True, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"temperature": float("nan")}, "temperature must be a finite number"),
+        ({"logit_bias": {"1": float("-inf")}}, "logit_bias.1 must be a finite number"),
+        ({"logit_bias": {"one": 1}}, "logit_bias"),
+        ({"temperature": "1"}, "temperature"),
+        ({"temperature": 10**400}, "temperature"),
+        ({"max_tokens": 2**31}, "max_tokens"),
+        ({"seed": 2**63}, "seed"),
+        ({"n": True}, "n is invalid"),
+        ({"stop": ["a", 1]}, "stop[1]"),
+        ({"messages": None}, "messages is required"),
+        ({"messages": []}, "messages is empty"),
+        ({"messages": ["Hi"]}, "messages[0] must be an object"),
+        ({"messages": [user("a", "\ud83d")]}, "messages[0].content[1].text holds half"),
+        ({"messages": [user({"type": "file"})]}, "messages[0].content[0].type"),
+        ({"messages": [user(image_part(b"", detail="max"))]}, "image_url.detail"),
+        ({"messages": [user(image_part("data:;base64,*"))]}, "content[0].image_url.url"),
+        ({"messages": [user({"type": "input_audio"})]}, "content[0].input_audio is required"),
+        ({"messages": [user({"type": "input_audio", "input_audio": "a"})]}, "must be an object"),
+        (
+            {"messages": [user({"type": "input_audio", "input_audio": {"data": "/a.wav"}})]},
+            "input_audio.data is not valid base64",
+        ),
+        ({"chat_template_kwargs": nested(65)}, "chat_template_kwargs"),
+        ({"guided_json": nested(65)}, "guided_json"),
+        ({"line\nbreak" * 99: 1}, "line\\nbreak"),
+    ],
+)
+def test_a_fault_is_refused_by_name_in_one_short_line(fields, named):
+    with pytest.raises(InvalidRequestError) as caught:
+        chat(**fields)
+    message = str(caught.value)
+    assert named in message
+    assert "\n" not in message and len(message) < 200
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"user":' + b"[" * 100_000, "nested too deeply"),
+        (b'{"seed":' + b"9" * 5000 + b"}", "seed"),
+        (b'{"top_p":1e999}', "top_p"),
+        (b'{"prompt":[]}', "prompt is an empty list"),
+        (b'{"prompt":[1,"a"]}', r"prompt\[1\]"),
+        (b'{"prompt":[[1],[2.5]]}', r"prompt\[1\]\[0\]"),
+    ],
+    ids=range(9),
+)
+def test_a_body_that_cannot_be_read_is_refused(body, named):
+    with pytest.raises(InvalidRequestError, match=named):
+        parse_completion(body)
+
+
+def test_a_byte_order_mark_changes_nothing():
+    assert parse_completion(b'\xef\xbb\xbf{"prompt":"a"}').requests[0].prompt == "a"
