@@ -48,6 +48,9 @@ class ServiceSettings:
     device: Annotated[
         str, Flag("Where to compute: cpu, cuda:N, or auto for a GPU if there is one.", device=True)
     ] = "auto"
+    enforce_eager: Annotated[
+        bool, Flag("On a GPU, use the plain kernels: choose no tiles and capture no graphs.")
+    ] = False
 
     host: Annotated[str, Flag("The address to listen on.")] = "127.0.0.1"
     grpc_port: Annotated[int, _port("gRPC")] = 50051
@@ -172,6 +175,9 @@ class DecoderSettings(ServiceSettings):
     ] = 32768
     allowed_media_hosts: Annotated[
         tuple[str, ...], Flag("A host that media URLs may point to. Repeats.")
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...], Flag("A web page's origin that may call the HTTP API (CORS). Repeats.")
     ] = ()
     media_fetch_timeout: Annotated[
         float, Flag("Seconds to fetch all the media URLs of one request.", least=0.001, most=DAY_S)

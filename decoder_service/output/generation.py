@@ -43,6 +43,7 @@ class Generation:
         options: OutputOptions,
         tokenizer: TextTokenizer,
         max_unread: int,
+        checkpoint_digest: str,
     ) -> None:
         self.sequences = sequences
         # The bytes stay until the end: after a preemption or a crash the rows are needed again.
@@ -55,6 +56,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._prompt_scores: list[Score] = []
         self._max_unread = max_unread
+        self._checkpoint_digest = checkpoint_digest
         self._replies: deque[Reply] = deque()
         self._error: SplitserveError | None = None
         self._changed = asyncio.Event()
@@ -112,6 +114,7 @@ class Generation:
             stop_reason=stop_reason,
             seed=sequence.sampler.seed,
             usage=None if self._unfinished else self.usage,
+            checkpoint_digest="" if self._unfinished else self._checkpoint_digest,
         )
         if generated == 1 and reply.index == 0:
             tokens = tuple(sequence.tokens[: sequence.prompt_length])

@@ -32,6 +32,7 @@ class InputProcessor:
         self._prompts = PromptBuilder(model, self.tokenizer, template, loaded.special_tokens_map)
         self._rules = OptionResolver(settings, model, self.tokenizer, grammars)
         self._max_unread = settings.max_unread_tokens
+        self._digest = model.checkpoint.digest()
 
     async def prompt(self, request: Request) -> Prompt:
         media_inputs = await self._media.of(request)
@@ -45,7 +46,12 @@ class InputProcessor:
             options = self._rules.resolve(request, len(prompt.tokens))
             sequences = _sequences(request, prompt, options)
             return Generation(
-                sequences, media_inputs, options.output, self.tokenizer, self._max_unread
+                sequences,
+                media_inputs,
+                options.output,
+                self.tokenizer,
+                self._max_unread,
+                self._digest,
             )
 
         return await asyncio.to_thread(build)

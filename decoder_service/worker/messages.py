@@ -24,6 +24,7 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     """The decoder's flags that concern a rank, under the same names. No key is among them."""
 
     device: str
+    enforce_eager: bool
     executor: str
     step_timeout: float
     max_num_batched_tokens: int

@@ -18,6 +18,10 @@ class InvalidRequestError(SplitserveError):
     http_status = 400
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and `max_tokens` together, do not fit the context."""
+
+
 class AuthenticationError(SplitserveError):
     """The key is missing or unknown."""
 

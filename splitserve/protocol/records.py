@@ -133,15 +133,16 @@ class Reply(Struct, frozen=True, kw_only=True):
     prompt_token_ids: tuple[int, ...] = ()  # in choice 0's first reply, if asked for
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # likewise; from the second prompt token on
     usage: Usage | None = None  # set in the stream's last reply
+    checkpoint_digest: str = ""  # likewise: of the weights that made the answer
 
 
 def join_replies(replies: Iterable[Reply]) -> list[Reply]:
     """A stream as one whole reply for each choice, in order. Each has the request's usage."""
     choices: dict[int, list[Reply]] = {}
-    usage = None
+    usage, digest = None, ""
     for reply in replies:
         choices.setdefault(reply.index, []).append(reply)
-        usage = reply.usage or usage
+        usage, digest = reply.usage or usage, reply.checkpoint_digest or digest
     return [
         Reply(
             index=index,
@@ -155,6 +156,7 @@ def join_replies(replies: Iterable[Reply]) -> list[Reply]:
             prompt_token_ids=pieces[0].prompt_token_ids,
             prompt_logprobs=pieces[0].prompt_logprobs,
             usage=usage,
+            checkpoint_digest=digest,
         )
         for index, pieces in sorted(choices.items())
     ]
