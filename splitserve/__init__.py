@@ -17,6 +17,8 @@ from splitserve.protocol.errors import (
 )
 from splitserve.protocol.records import (
     Audio,
+    AutotuneResult,
+    DroppedCandidate,
     EncoderStatus,
     Image,
     Media,
@@ -42,8 +44,10 @@ __all__ = [
     "AsyncClient",
     "Audio",
     "AuthenticationError",
+    "AutotuneResult",
     "Client",
     "DeadlineExceededError",
+    "DroppedCandidate",
     "EncoderStatus",
     "Image",
     "InvalidRequestError",

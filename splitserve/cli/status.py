@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import astuple
 
 from splitserve.cli.target import DEFAULT_SERVER, ApiKey, CaFile, Server, Target, Tls
-from splitserve.protocol.records import MemoryBudget, PoolStatus, Status
+from splitserve.protocol.records import AutotuneResult, MemoryBudget, PoolStatus, Status
 from splitserve.protocol.terminal import one_line
 
 
@@ -42,10 +42,21 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     for encoder in status.encoders:
         calls = f"{encoder.active_calls} calls, {encoder.pending_pieces} pieces to go"
         yield "encoder", f"{encoder.address}, pid {encoder.pid}, {calls}, {encoder.state}"
+    shown: set[AutotuneResult] = set()
     for worker in status.workers:
         place = f"stage {worker.stage}, rank {worker.tensor_rank}"
         yield "worker", f"{place}, pid {worker.pid}, {worker.device}, {worker.kernels} kernels"
         yield "  memory", _budget(worker.memory)
+        for result in worker.autotune:
+            if result not in shown:  # ranks on one kind of device mostly share their results
+                shown.add(result)
+                yield from _autotune(result)
+
+
+def _autotune(result: AutotuneResult) -> Iterator[tuple[str, str]]:
+    yield "  kept", f"{result.subject}: {result.kept}, {result.speedup:.2f} times the plain speed"
+    for candidate in result.dropped:
+        yield "  dropped", f"{result.subject}: {candidate.name}, which {candidate.reason}"
 
 
 def _budget(memory: MemoryBudget) -> str:

@@ -203,6 +203,20 @@ class MemoryBudget(Struct, frozen=True):
     kv_cache_bytes: int = 0
 
 
+class DroppedCandidate(Struct, frozen=True):
+    name: str
+    reason: str  # what it did, such as "gave other bits than the plain form"
+
+
+class AutotuneResult(Struct, frozen=True, kw_only=True):
+    """Which form of one computation a rank uses. All that it could keep give the same bits."""
+
+    subject: str
+    kept: str  # the fastest candidate, or "plain"
+    speedup: float = 1.0  # over the plain form, on the trial's inputs
+    dropped: tuple[DroppedCandidate, ...] = ()  # not those that were only slower
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     pid: int
     stage: int
@@ -210,6 +224,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     device: str
     kernels: str
     memory: MemoryBudget = MemoryBudget()
+    autotune: tuple[AutotuneResult, ...] = ()
 
 
 class Status(Struct, frozen=True, kw_only=True):

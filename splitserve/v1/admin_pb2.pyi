@@ -347,6 +347,7 @@ class WorkerStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    AUTOTUNE_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     stage: _builtins.int
@@ -361,6 +362,10 @@ class WorkerStatus(_message.Message):
     def memory(self) -> Global___MemoryBudget:
         """How it divides its share of the device's memory."""
 
+    @_builtins.property
+    def autotune(self) -> _containers.RepeatedCompositeFieldContainer[Global___AutotuneResult]:
+        """The fast paths that it tried on its device. Empty on the CPU, and with --enforce-eager."""
+
     def __init__(
         self,
         *,
@@ -370,14 +375,77 @@ class WorkerStatus(_message.Message):
         device: _builtins.str = ...,
         kernels: _builtins.str = ...,
         memory: Global___MemoryBudget | None = ...,
+        autotune: _abc.Iterable[Global___AutotuneResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kernels", b"kernels", "memory", b"memory", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autotune", b"autotune", "device", b"device", "kernels", b"kernels", "memory", b"memory", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class AutotuneResult(_message.Message):
+    """Which form of one computation a rank uses. All that it could keep give the same bits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    SPEEDUP_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    """The computation, such as a product of one shape for a range of row counts."""
+    kept: _builtins.str
+    """The fastest candidate, or "plain" for the form that defines the bits."""
+    speedup: _builtins.float
+    """Its speed over the plain form's, on the trial's inputs."""
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedCompositeFieldContainer[Global___DroppedCandidate]:
+        """The candidates that failed or were not tried. Those that were only slower are not listed."""
+
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        kept: _builtins.str = ...,
+        speedup: _builtins.float = ...,
+        dropped: _abc.Iterable[Global___DroppedCandidate] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "kept", b"kept", "speedup", b"speedup", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AutotuneResult: _TypeAlias = AutotuneResult  # noqa: Y015
+
+@_typing.final
+class DroppedCandidate(_message.Message):
+    """A fast path that a rank does not use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name."""
+    reason: _builtins.str
+    """What it did, such as "gave other bits than the plain form" or "ended its process"."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DroppedCandidate: _TypeAlias = DroppedCandidate  # noqa: Y015
 
 @_typing.final
 class MemoryBudget(_message.Message):

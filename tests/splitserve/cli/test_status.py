@@ -1,0 +1,21 @@
+from splitserve import AutotuneResult, DroppedCandidate, Status, WorkerStatus
+from splitserve.cli.status import _rows
+from splitserve.protocol.wire import from_proto, to_proto
+from splitserve.v1 import admin_pb2
+
+
+def test_status_shows_once_what_the_ranks_kept_and_dropped():
+    dropped = (DroppedCandidate("wide", "ended its process"),)
+    result = AutotuneResult(subject="a product", kept="narrow", speedup=2.5, dropped=dropped)
+    workers = tuple(
+        WorkerStatus(
+            pid=1, stage=0, tensor_rank=rank, device="cuda:0", kernels="triton", autotune=(result,)
+        )
+        for rank in (0, 1)
+    )
+    status = Status(state="ready", workers=workers)
+    assert from_proto(to_proto(status, admin_pb2.Status), Status) == status
+    assert [row for row in _rows(status) if "a product" in row[1]] == [
+        ("  kept", "a product: narrow, 2.50 times the plain speed"),
+        ("  dropped", "a product: wide, which ended its process"),
+    ]
