@@ -4,6 +4,7 @@ import msgspec
 
 from decoder_service.models import options
 from decoder_service.models.families import FAMILIES, TEXT_MODELS, Config, Family
+from decoder_service.models.layer import weight_shapes
 from decoder_service.models.spec import ModelSpec
 from shared.model import activations
 from shared.model.checkpoint import Checkpoint
@@ -63,7 +64,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     if own[activation] not in activations.BY_CONFIG_NAME:
         options.refuse(activation, own[activation])
 
-    hidden, heads = own["hidden_size"], own["num_attention_heads"]
+    layers, hidden, heads = own["num_hidden_layers"], own["hidden_size"], own["num_attention_heads"]
     head_dim = text.get("head_dim", hidden // heads)
     rope, window_rope = options.read_ropes(model, text)
     # Qwen's instructions for a longer context add yarn, and leave the number of positions as it is.
@@ -80,7 +81,9 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         longest_span=config.get(*family.span_option) if family.span_option else 0,
         vocab_size=own["vocab_size"],
         max_positions=max(own["max_position_embeddings"], stretched),
-        layers=own["num_hidden_layers"],
+        layers=layers,
+        mixers=(model.mixer,) * layers,
+        feed_forwards=(model.feed_forward,) * layers,
         hidden_size=hidden,
         mlp_size=own["intermediate_size"],
         heads=heads,
@@ -116,7 +119,7 @@ def _locate(names: set[str], tied: bool) -> tuple[str, str]:
 
 
 def _check_weights(spec: ModelSpec, names: set[str]) -> None:
-    expected = spec.weight_shapes().keys()
+    expected = weight_shapes(spec).keys()
     for problem, odd in (("lacks the", expected - names), ("has the unknown", names - expected)):
         if odd:
             raise StartupError(_mismatch(problem, odd))

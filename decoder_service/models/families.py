@@ -16,6 +16,8 @@ class TextModel:
     """How a language model differs from Llama. Its config can set only what `defaults` has."""
 
     defaults: Config
+    mixer: str = "attention"
+    feed_forward: str = "dense"
     qkv_bias: bool = False  # whatever the config says
     head_norms: bool = False
     output_norms: bool = False

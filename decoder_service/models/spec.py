@@ -34,6 +34,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     max_positions: Count
 
     layers: Count
+    mixers: tuple[str, ...]  # for each layer, a key of `mixers.KINDS`
+    feed_forwards: tuple[str, ...]  # likewise, of `feed_forwards.KINDS`
     hidden_size: Count
     mlp_size: Count
     heads: Count
@@ -57,45 +59,3 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     weight_prefix: str  # what the checkpoint's names for the embedding and the layers start with
     head_weight: str  # the embedding's name if the two are tied
-
-    def layer_norms(self) -> dict[str, str]:
-        """The names of a layer's norms in the checkpoint, by what they normalise."""
-        names = {"attention_input": "input_layernorm", "mlp_input": "post_attention_layernorm"}
-        if self.output_norms:
-            names["attention_output"] = "post_attention_layernorm"
-            names["mlp_input"] = "pre_feedforward_layernorm"
-            names["mlp_output"] = "post_feedforward_layernorm"
-        if self.head_norms:
-            names |= {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
-        return names
-
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the decoder reads, by its name in the checkpoint."""
-        hidden, mlp = self.hidden_size, self.mlp_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer: dict[str, tuple[int, ...]] = {
-            f"{name}.weight": (self.head_dim if role in ("query", "key") else hidden,)
-            for role, name in self.layer_norms().items()
-        }
-        for name, outputs, inputs, bias in (
-            ("self_attn.q_proj", queries, hidden, self.qkv_bias),
-            ("self_attn.k_proj", keys, hidden, self.qkv_bias),
-            ("self_attn.v_proj", keys, hidden, self.qkv_bias),
-            ("self_attn.o_proj", hidden, queries, self.output_bias),
-            ("mlp.gate_proj", mlp, hidden, self.mlp_bias),
-            ("mlp.up_proj", mlp, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, mlp, self.mlp_bias),
-        ):
-            layer[f"{name}.weight"] = (outputs, inputs)
-            if bias:
-                layer[f"{name}.bias"] = (outputs,)
-        return {
-            f"{self.weight_prefix}embed_tokens.weight": (self.vocab_size, hidden),
-            **{
-                f"{self.weight_prefix}layers.{index}.{name}": shape
-                for index in range(self.layers)
-                for name, shape in layer.items()
-            },
-            f"{self.weight_prefix}norm.weight": (hidden,),
-            self.head_weight: (self.vocab_size, hidden),
-        }

@@ -5,17 +5,18 @@ other ranks' columns. Nothing is summed across ranks, so their number cannot cha
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from decoder_service.models.shard import Shard, Split
+from decoder_service.models.block import AllGather, Call, ForwardBatch
+from decoder_service.models.layer import Caches
+from decoder_service.models.program import Gather, Program, compile_program
+from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import Weights
-from shared.ops import AttentionMetadata, KVCache, Ops, Weight
-
-Gather = Callable[[Tensor, Split], None]
+from shared.ops import AttentionMetadata, Ops
 
 LOGIT_ROWS = 64  # the most rows whose logits exist at once
 _CAPTURES = 128  # each holds a few KiB for every layer
@@ -32,7 +33,7 @@ class Transformer:
         spec: ModelSpec,
         shard: Shard,
         weights: Weights,
-        caches: list[KVCache],
+        caches: Caches,
         rows: AttentionMetadata,
         angles: Tensor,  # as `Rotary` fills them
         ops: Ops,
@@ -40,36 +41,22 @@ class Transformer:
     ) -> None:
         self._spec, self._shard, self._weights, self._caches = spec, shard, weights, caches
         self._rows, self._angles, self._ops, self._gather = rows, angles, ops, gather
-
         self._hidden_columns = shard.columns(spec.hidden_size)
-        self._head_columns = shard.columns(spec.heads, spec.head_dim)
-        self._mlp_columns = shard.columns(spec.mlp_size)
-        self._vocabulary_columns = shard.columns(spec.vocab_size)
-        heads, kv_heads = shard.heads(spec), shard.kv_heads(spec)
-        kv_head_of = [head // (spec.heads // spec.kv_heads) - kv_heads.start for head in heads]
-        self._kv_head_of = torch.tensor(kv_head_of, dtype=torch.int32, device=ops.device)
-        self._qkv_widths = [len(part) * spec.head_dim for part in (heads, kv_heads, kv_heads)]
 
-        def buffer(width: int, height: int = len(rows.slots)) -> Tensor:
-            return torch.empty(height, width, device=ops.device)
-
-        def operand(width: int) -> Tensor:
-            dtype = ops.operand_dtype(caches[0].data.dtype)
-            return torch.empty(len(rows.slots), width, dtype=dtype, device=ops.device)
+        def buffer(width: int, operand: bool = False, height: int = len(rows.slots)) -> Tensor:
+            dtype = ops.operand_dtype(weights.dtype) if operand else torch.float32
+            return torch.empty(height, width, dtype=dtype, device=ops.device)
 
         self.hidden = buffer(spec.hidden_size)
         self.features = {  # by the layer that they follow, here or on a later stage
             index: buffer(spec.hidden_size)
             for index in range(shard.layers(spec).start, spec.deep_layers)
         }
-        self._normed = operand(spec.hidden_size)
-        self._projected = buffer(spec.hidden_size)  # only where a norm follows the projection
-        self._qkv = buffer(sum(self._qkv_widths))
-        self._attended = operand(spec.heads * spec.head_dim)
-        self._gated = operand(spec.mlp_size)
-        self._picked = buffer(spec.hidden_size, LOGIT_ROWS)
-        self._logits = buffer(spec.vocab_size, LOGIT_ROWS if shard.last else 0)
-        self._program = functools.lru_cache(_CAPTURES)(self._capture)
+        shapes = {name: shape for each in weights.layers for name, shape in each.buffers().items()}
+        self._buffers = {name: buffer(*shape) for name, shape in shapes.items()}
+        self._picked = buffer(spec.hidden_size, height=LOGIT_ROWS)
+        self._logits = buffer(spec.vocab_size, height=LOGIT_ROWS if shard.last else 0)
+        self._program = functools.lru_cache(_CAPTURES)(self._compile)
 
     def close(self) -> None:
         """Its programs refer to it, so without this its memory would outlast its last user."""
@@ -100,11 +87,11 @@ class Transformer:
         """Run the first `count` rows through this stage's layers, and write their KV."""
         layers, done = self._weights.layers, 0
         while deep and done < len(layers) and layers[done].index in self.features:
-            self._program(self._run_layers, count, done, done + 1)()
+            self._program(self._layer_calls, count, done, done + 1)()
             self.hidden[:count] += self.features[layers[done].index][:count]
             done += 1
         if done < len(layers):
-            self._program(self._run_layers, count, done, len(layers))()
+            self._program(self._layer_calls, count, done, len(layers))()
 
     def logits(self, rows: list[int]) -> Tensor:
         """[len(rows), vocabulary] for up to `LOGIT_ROWS` rows of `hidden`, until the next call."""
@@ -113,7 +100,7 @@ class Transformer:
         if not in_place:
             indices = torch.tensor(rows, device=self._ops.device)
             torch.index_select(self.hidden, 0, indices, out=self._picked[:count])
-        self._program(self._run_head, count, in_place)()
+        self._program(self._head_calls, count, in_place)()
         return self._logits[:count]
 
     def _activations(self, count: int, deep: bool, first_layer: int) -> dict[str, Tensor]:
@@ -123,63 +110,32 @@ class Transformer:
                 tensors[f"features {index}"] = self.features[index][:count]
         return tensors
 
-    def _capture(self, run: Callable[..., None], *arguments: int) -> Callable[[], object]:
-        program = functools.partial(run, *arguments)
-        # A gather is no operation of the backend, so it cannot be captured.
-        return self._ops.capture(program) if self._shard.tensor_ranks == 1 else program
+    def _compile(self, calls: Callable[..., Iterator[Call]], *arguments: int) -> Program:
+        return compile_program(calls(*arguments), self._ops.capture, self._gather)
 
-    def _run_layers(self, count: int, start: int, stop: int) -> None:
-        spec, ops, gather, eps = self._spec, self._ops, self._gather, self._spec.norm_eps
-        hidden, normed, qkv = self.hidden[:count], self._normed[:count], self._qkv[:count]
-        attended, gated = self._attended[:count], self._gated[:count]
-        projected = self._projected[:count]
-        own_hidden = hidden[:, self._hidden_columns.own]
-        own_projected = projected[:, self._hidden_columns.own]
-        own_attended = attended[:, self._head_columns.own]
-        own_gated = gated[:, self._mlp_columns.own]
-        q, k, v = qkv.split(self._qkv_widths, dim=1)
-        angles = [pair.unbind(1) for pair in self._angles[:count].unbind(1)]
-        rows = AttentionMetadata(
-            self._rows.page_table,
-            self._rows.slots[:count],
-            self._rows.positions[:count],
-            self._rows.last_visible[:count],
+    def _layer_calls(self, count: int, start: int, stop: int) -> Iterator[Call]:
+        rows = self._rows
+        batch = ForwardBatch(
+            self._ops,
+            AttentionMetadata(
+                rows.page_table,
+                rows.slots[:count],
+                rows.positions[:count],
+                rows.last_visible[:count],
+            ),
+            [(pair[:, 0], pair[:, 1]) for pair in self._angles[:count].unbind(1)],
+            {name: buffer[:count] for name, buffer in self._buffers.items()},
         )
+        for index in range(start, stop):
+            layer = self._weights.layers[index]
+            yield from layer.calls(batch, self._caches[index], self.hidden[:count])
 
-        def add_to_hidden(x: Tensor, weight: Weight, norm: Tensor | None) -> None:
-            if norm is None:
-                ops.linear(x, weight, own_hidden, residual=own_hidden)
-                gather(hidden, self._hidden_columns)
-            else:
-                ops.linear(x, weight, own_projected)
-                gather(projected, self._hidden_columns)
-                ops.norm(projected, norm, hidden, eps, residual=hidden)
-
-        layers, caches = self._weights.layers[start:stop], self._caches[start:stop]
-        for layer, cache in zip(layers, caches, strict=True):
-            norms, window = layer.norms, spec.windows[layer.index]
-            cos, sin = angles[-1 if window else 0]
-            ops.norm(hidden, norms["attention_input"], normed, eps)
-            ops.linear(normed, layer.qkv, qkv)
-            if spec.head_norms:
-                ops.norm(q, norms["query"], q, eps)
-                ops.norm(k, norms["key"], k, eps)
-            ops.rope_kv(q, k, v, cos, sin, cache, rows)
-            ops.attention(
-                q, cache, rows, own_attended, spec.attention_scale, self._kv_head_of, window
-            )
-            gather(attended, self._head_columns)
-            add_to_hidden(attended, layer.output, norms.get("attention_output"))
-
-            ops.norm(hidden, norms["mlp_input"], normed, eps)
-            ops.linear(normed, layer.gate_up, own_gated, activation=spec.activation)
-            gather(gated, self._mlp_columns)
-            add_to_hidden(gated, layer.down, norms.get("mlp_output"))
-
-    def _run_head(self, count: int, in_place: bool) -> None:
-        head, normed, logits = self._weights.head, self._normed[:count], self._logits[:count]
+    def _head_calls(self, count: int, in_place: bool) -> Iterator[Call]:
+        head, ops = self._weights.head, self._ops
         assert head is not None
         hidden = (self.hidden if in_place else self._picked)[:count]
-        self._ops.norm(hidden, head.norm, normed, self._spec.norm_eps)
-        self._ops.linear(normed, head.output, logits[:, self._vocabulary_columns.own])
-        self._gather(logits, self._vocabulary_columns)
+        normed, logits = self._buffers["normed"][:count], self._logits[:count]
+        columns = self._shard.columns(self._spec.vocab_size)
+        yield functools.partial(ops.norm, hidden, head.norm, normed, self._spec.norm_eps)
+        yield functools.partial(ops.linear, normed, head.output, logits[:, columns.own])
+        yield AllGather(logits, columns)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from decoder_service.models.layer import page_values
 from decoder_service.worker.messages import RankConfig
 from shared.device import Memory
-from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.model.paging import pages_for
 from splitserve.protocol.errors import StartupError
 from splitserve.protocol.records import MemoryBudget
 from splitserve.settings import DECODER_SHARE, MIB
@@ -28,9 +29,7 @@ class Measurements:
 
 
 def page_bytes(config: RankConfig) -> int:
-    spec, shard = config.spec, config.shard
-    token_values = len(shard.layers(spec)) * 2 * len(shard.kv_heads(spec)) * spec.head_dim
-    return PAGE_TOKENS * token_values * int(getattr(torch, config.dtype).itemsize)
+    return page_values(config.spec, config.shard) * int(getattr(torch, config.dtype).itemsize)
 
 
 def divide(config: RankConfig, found: Measurements) -> MemoryBudget:

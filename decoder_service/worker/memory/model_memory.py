@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
-from decoder_service.models.transformer import Gather, Transformer
+from decoder_service.models.layer import Caches, new_caches
+from decoder_service.models.program import Gather
+from decoder_service.models.transformer import Transformer
 from decoder_service.models.weights import Weights, load_weights
 from decoder_service.worker.inputs import InputBatch
 from decoder_service.worker.memory import budget
@@ -17,7 +19,7 @@ from decoder_service.worker.messages import MemoryState, RankConfig
 from shared import cores
 from shared.device import Device
 from shared.model.checkpoint import Checkpoint
-from shared.ops import KVCache, Ops
+from shared.ops import Ops
 from splitserve.protocol.records import MemoryBudget
 
 
@@ -32,7 +34,7 @@ class ModelMemory:
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._weights: Weights | None = None
         self._bring_back: Callable[[], None] | None = None  # while the weights are on the host
-        self._caches: list[KVCache] | None = None
+        self._caches: Caches | None = None
         self.kv_pages = 0
         self.model: Transformer | None = None  # while both are on the device
 
@@ -84,13 +86,12 @@ class ModelMemory:
         if wanted.weights == "device":
             if self._weights is None:
                 checkpoint = Checkpoint(self._config.folder)
-                self._weights = load_weights(checkpoint, spec, shard, self._dtype, ops)
+                self._weights = load_weights(checkpoint.tensor, spec, shard, self._dtype, ops)
             elif self._bring_back is not None:
                 self._bring_back()
                 self._bring_back = None
         if wanted.kv_cache and self._caches is None:
-            sizes = max(1, self.kv_pages), len(shard.kv_heads(spec)), spec.head_dim
-            self._caches = [ops.new_kv(*sizes, self._dtype) for _ in shard.layers(spec)]
+            self._caches = new_caches(spec, shard, ops, max(1, self.kv_pages), self._dtype)
         if wanted == MemoryState() and self.model is None:
             assert self._weights is not None and self._caches is not None
             parts = self._weights, self._caches, inputs.rows, inputs.angles

@@ -3,9 +3,9 @@
 import dataclasses
 from contextlib import closing
 
-import torch
 from torch import Tensor
 
+from decoder_service.models.layer import new_caches
 from decoder_service.models.shard import Split
 from decoder_service.models.transformer import LOGIT_ROWS, Transformer
 from decoder_service.models.weights import Weights
@@ -22,8 +22,8 @@ def profile_run(config: RankConfig, weights: Weights, inputs: InputBatch, ops: O
     """One layer is enough, since all use the same buffers. It leaves nothing behind."""
     spec, shard = config.spec, config.shard
     weights = dataclasses.replace(weights, layers=weights.layers[:1])
-    cache = ops.new_kv(1, len(shard.kv_heads(spec)), spec.head_dim, getattr(torch, config.dtype))
-    model = Transformer(spec, shard, weights, [cache], inputs.rows, inputs.angles, ops, _gather)
+    caches = new_caches(spec, shard, ops, 1, weights.dtype)
+    model = Transformer(spec, shard, weights, caches, inputs.rows, inputs.angles, ops, _gather)
     blank = SequenceState(NewSequence(0, (), 0, SamplerSpec()), 0)
     count = inputs.place(_chunks(inputs.max_rows, config.max_model_len), {0: blank})
     inputs.clear(0)

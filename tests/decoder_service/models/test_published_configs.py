@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from decoder_service.models import describe_model
+from decoder_service.models.layer import weight_shapes
 from decoder_service.models.rotary import Rotary
 
 pytestmark = pytest.mark.ci
@@ -59,7 +60,7 @@ def test_shapes_windows_and_angles_are_those_of_transformers(name):
 
     published = {"model_type": model_type, **CONFIGS[name]}
     spec = describe_model(SimpleNamespace(config=published, names=lambda: list(shapes)))
-    assert spec.weight_shapes().items() <= shapes.items()
+    assert weight_shapes(spec).items() <= shapes.items()
     attentions = [layer.self_attn for layer in text.layers]
     assert spec.windows == tuple(getattr(each, "sliding_window", None) for each in attentions)
     assert spec.attention_scale == attentions[0].scaling

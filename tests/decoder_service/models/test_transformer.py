@@ -106,11 +106,12 @@ def test_a_rank_loads_only_its_own_layers_and_columns(tiny, monkeypatch):
     spec, read, names = describe_model(checkpoint), checkpoint.tensor, []
     monkeypatch.setattr(checkpoint, "tensor", lambda name: names.append(name) or read(name))
     ops = load_ops(torch.device("cpu"))
-    weights = load_weights(checkpoint, spec, Shard(1, 4, 1, 4), torch.float32, ops)
+    weights = load_weights(checkpoint.tensor, spec, Shard(1, 4, 1, 4), torch.float32, ops)
     assert all(".layers.1." in name for name in names)
     [layer] = weights.layers
-    assert layer.qkv.out_features == (2 + 1 + 1) * 16  # query heads 3 and 4 share one KV head
-    assert (layer.output.out_features, layer.gate_up.out_features) == (144 // 4, 256 // 4)
+    attention, mlp = layer._blocks
+    assert attention._qkv.out_features == (2 + 1 + 1) * 16  # heads 3 and 4 share a KV head
+    assert (attention._output.out_features, mlp._gate_up.out_features) == (144 // 4, 256 // 4)
 
 
 def test_nine_heads_split_unevenly_and_each_rank_has_the_kv_heads_it_reads(tiny):

@@ -1,0 +1,104 @@
+"""What a kind of mixer or feed-forward must provide, and what it is given.
+
+A kind is one file in `mixers/` or `feed_forwards/`, listed in that package's `KINDS`. The engine
+reads its weight names before any rank starts, so it must not import torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from decoder_service.models.shard import Shard, Split
+from decoder_service.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+    from shared.ops import AttentionMetadata, Ops
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class AllGather(NamedTuple):
+    """Each tensor rank has computed its own columns of `matrix`, and now needs the others'."""
+
+    matrix: "Tensor"
+    split: Split
+
+
+Call = Callable[[], object] | AllGather
+
+
+class BufferShape(NamedTuple):
+    width: int
+    operand: bool = False  # only `linear` reads it, so the backend may keep it in a smaller dtype
+
+
+class LayerReader(Protocol):
+    """Reads one layer's weights. Names are relative to the layer, without `.weight`."""
+
+    spec: ModelSpec
+    shard: Shard
+    ops: "Ops"
+    index: int  # of the layer, in the whole model
+
+    def norm(self, name: str) -> "Tensor": ...
+
+    def linear(self, *parts: tuple[str, slice]) -> "tuple[Tensor, Tensor | None]":
+        """The weight and the bias of these (name, output columns), side by side."""
+
+    def indices(self, values: list[int]) -> "Tensor":
+        """An int32 vector on the device."""
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardBatch:
+    """A step's rows. Every tensor stays in place from step to step, and has that many rows."""
+
+    ops: "Ops"
+    metadata: "AttentionMetadata"
+    angles: "list[tuple[Tensor, Tensor]]"  # cosines and sines, for each of the model's ropes
+    buffers: "Mapping[str, Tensor]"  # all layers share them
+
+
+class Block(ABC):
+    """Half a layer, with one rank's share of its weights. The layer adds norms and residuals."""
+
+    @staticmethod
+    @abstractmethod
+    def weight_shapes(spec: ModelSpec) -> Shapes:
+        """Its tensors in the checkpoint, by their names within a layer."""
+
+    @abstractmethod
+    def __init__(self, reader: LayerReader) -> None: ...
+
+    @abstractmethod
+    def tensors(self) -> "Iterator[Tensor]":
+        """All the memory that it holds."""
+
+    @abstractmethod
+    def buffers(self) -> dict[str, BufferShape]:
+        """What it needs in `ForwardBatch.buffers`."""
+
+    @abstractmethod
+    def calls(
+        self, batch: ForwardBatch, cache: Any, x: "Tensor", out: "Tensor", residual: "Tensor | None"
+    ) -> Iterator[Call]:
+        """The calls that compute out = block(x) + residual, for this rank's columns of `out`.
+
+        They are listed once for a row count, and then replayed for every step of that size.
+        """
+
+    @staticmethod
+    def page_values(spec: ModelSpec, shard: Shard) -> int:
+        """How many numbers it caches for each page of tokens."""
+        return 0
+
+    @staticmethod
+    def new_cache(spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype") -> object:
+        return None
+
+
+def linear_shapes(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})

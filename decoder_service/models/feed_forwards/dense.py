@@ -1,0 +1,60 @@
+"""A gated MLP: down(activation(gate(x)) * up(x)). Ranks divide the columns of each product."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from decoder_service.models.block import (
+    AllGather,
+    Block,
+    BufferShape,
+    Call,
+    ForwardBatch,
+    LayerReader,
+    Shapes,
+    linear_shapes,
+)
+from decoder_service.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+
+
+class DenseMLP(Block):
+    @staticmethod
+    def weight_shapes(spec: ModelSpec) -> Shapes:
+        return {
+            **linear_shapes(_GATE, spec.mlp_size, spec.hidden_size, spec.mlp_bias),
+            **linear_shapes(_UP, spec.mlp_size, spec.hidden_size, spec.mlp_bias),
+            **linear_shapes(_DOWN, spec.hidden_size, spec.mlp_size, spec.mlp_bias),
+        }
+
+    def __init__(self, reader: LayerReader) -> None:
+        spec, shard, ops = reader.spec, reader.shard, reader.ops
+        self._spec, self._columns = spec, shard.columns(spec.mlp_size)
+        gate, gate_bias = reader.linear((_GATE, self._columns.own))
+        up, up_bias = reader.linear((_UP, self._columns.own))
+        self._gate_up = ops.pack_gated(gate, up, gate_bias, up_bias)
+        self._down = ops.pack(*reader.linear((_DOWN, shard.columns(spec.hidden_size).own)))
+
+    def tensors(self) -> "Iterator[Tensor]":
+        yield from (*self._gate_up.tensors, *self._down.tensors)
+
+    def buffers(self) -> dict[str, BufferShape]:
+        return {"gated": BufferShape(self._spec.mlp_size, operand=True)}
+
+    def calls(
+        self,
+        batch: ForwardBatch,
+        cache: None,
+        x: "Tensor",
+        out: "Tensor",
+        residual: "Tensor | None",
+    ) -> Iterator[Call]:
+        ops, gated = batch.ops, batch.buffers["gated"]
+        own = gated[:, self._columns.own]
+        yield partial(ops.linear, x, self._gate_up, own, activation=self._spec.activation)
+        yield AllGather(gated, self._columns)
+        yield partial(ops.linear, gated, self._down, out, residual)

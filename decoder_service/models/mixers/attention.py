@@ -1,0 +1,95 @@
+"""Grouped-query attention with rotary positions, over a paged KV cache. Ranks divide its heads."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from decoder_service.models.block import (
+    AllGather,
+    Block,
+    BufferShape,
+    Call,
+    ForwardBatch,
+    LayerReader,
+    Shapes,
+    linear_shapes,
+)
+from decoder_service.models.shard import Shard
+from decoder_service.models.spec import ModelSpec
+from shared.model.paging import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+    from shared.ops import KVCache, Ops
+
+_Q, _K, _V, _OUTPUT = (f"self_attn.{name}_proj" for name in "qkvo")
+_HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
+
+
+class Attention(Block):
+    @staticmethod
+    def weight_shapes(spec: ModelSpec) -> Shapes:
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        return {
+            **linear_shapes(_Q, queries, spec.hidden_size, spec.qkv_bias),
+            **linear_shapes(_K, keys, spec.hidden_size, spec.qkv_bias),
+            **linear_shapes(_V, keys, spec.hidden_size, spec.qkv_bias),
+            **linear_shapes(_OUTPUT, spec.hidden_size, queries, spec.output_bias),
+            **{f"{name}.weight": (spec.head_dim,) for name in _HEAD_NORMS if spec.head_norms},
+        }
+
+    def __init__(self, reader: LayerReader) -> None:
+        spec, shard, ops = reader.spec, reader.shard, reader.ops
+        heads, kv_heads = shard.heads(spec), shard.kv_heads(spec)
+        self._spec, self._window = spec, spec.windows[reader.index]
+        self._columns = shard.columns(spec.heads, spec.head_dim)
+        self._widths = [len(part) * spec.head_dim for part in (heads, kv_heads, kv_heads)]
+        group = spec.heads // spec.kv_heads
+        self._kv_head_of = reader.indices([head // group - kv_heads.start for head in heads])
+
+        keys = slice(kv_heads.start * spec.head_dim, kv_heads.stop * spec.head_dim)
+        self._qkv = ops.pack(*reader.linear((_Q, self._columns.own), (_K, keys), (_V, keys)))
+        self._output = ops.pack(*reader.linear((_OUTPUT, shard.columns(spec.hidden_size).own)))
+        self._head_norms = [reader.norm(name) for name in _HEAD_NORMS if spec.head_norms]
+
+    def tensors(self) -> "Iterator[Tensor]":
+        yield from (*self._qkv.tensors, *self._output.tensors, *self._head_norms, self._kv_head_of)
+
+    def buffers(self) -> dict[str, BufferShape]:
+        return {
+            "qkv": BufferShape(sum(self._widths)),
+            "attended": BufferShape(self._spec.heads * self._spec.head_dim, operand=True),
+        }
+
+    @staticmethod
+    def page_values(spec: ModelSpec, shard: Shard) -> int:
+        return PAGE_TOKENS * 2 * len(shard.kv_heads(spec)) * spec.head_dim
+
+    @staticmethod
+    def new_cache(
+        spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype"
+    ) -> "KVCache":
+        return ops.new_kv(pages, len(shard.kv_heads(spec)), spec.head_dim, dtype)
+
+    def calls(
+        self,
+        batch: ForwardBatch,
+        cache: "KVCache",
+        x: "Tensor",
+        out: "Tensor",
+        residual: "Tensor | None",
+    ) -> Iterator[Call]:
+        spec, ops, rows = self._spec, batch.ops, batch.metadata
+        qkv, attended = batch.buffers["qkv"], batch.buffers["attended"]
+        q, k, v = qkv.split(self._widths, dim=1)
+        cos, sin = batch.angles[-1 if self._window else 0]
+        own, scale = attended[:, self._columns.own], spec.attention_scale
+
+        yield partial(ops.linear, x, self._qkv, qkv)
+        for heads, weight in zip((q, k), self._head_norms, strict=False):
+            yield partial(ops.norm, heads, weight, heads, spec.norm_eps)
+        yield partial(ops.rope_kv, q, k, v, cos, sin, cache, rows)
+        yield partial(ops.attention, q, cache, rows, own, scale, self._kv_head_of, self._window)
+        yield AllGather(attended, self._columns)
+        yield partial(ops.linear, attended, self._output, out, residual)
