@@ -12,9 +12,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.tools.bench.comparison import Spread
 from splitserve.tools.bench.endpoint import Endpoint
 from splitserve.tools.bench.inputs import FreshInputs
-from splitserve.tools.bench.targets import Spread
 from splitserve.tools.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_WORDS
 
 

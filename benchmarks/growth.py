@@ -12,12 +12,12 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.shares import COSTS
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, MIB, ServerSettings
 from splitserve.tools.bench.endpoint import Endpoint, TimedReply
 from splitserve.tools.bench.inputs import FreshInputs
 from splitserve.tools.bench.processes import ProcessTree
-from splitserve.tools.bench.shares import COSTS
 from splitserve.tools.bench.workloads import SHORT_PROMPT_WORDS, count_template_tokens, together
 from tests.support.tiny_model import tiny_checkpoint
 

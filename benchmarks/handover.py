@@ -21,7 +21,7 @@ import typer
 from google.protobuf.wrappers_pb2 import BytesValue
 
 from shared.region import Geometry, Grant, Mapping, Region, RowWrite
-from splitserve.tools.bench.targets import Spread
+from splitserve.tools.bench.comparison import Spread
 
 ROW_BYTES = 576 * 2  # SmolVLM-256M in bfloat16
 BLOCK_ROWS = 64

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 import torch
 
 from shared import cores
+from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.ops import Activation, AttentionMetadata, Ops, load_ops
+from shared.ops import AttentionMetadata, Ops, load_ops
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49280
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64

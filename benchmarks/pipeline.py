@@ -13,10 +13,10 @@ import typer
 
 from splitserve.launcher import launch
 from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.tools.bench.comparison import compare
 from splitserve.tools.bench.report import progress_line
 from splitserve.tools.bench.results import Results, describe_machine
 from splitserve.tools.bench.rounds import BenchPlan, BenchRun, Server
-from splitserve.tools.bench.targets import judge
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -40,7 +40,7 @@ def main(model: str = DEFAULT_MODEL, rounds: int = 5) -> None:
         asyncio.run(BenchRun(plan, results).execute())
     if results.failures:
         raise SystemExit(progress_line(results.failures[0]).plain)
-    for row in judge(results):
+    for row in compare(results):
         for name, spread in row.spreads.items():
             ratio = spread.median / row.spreads["default"].median
             print(f"{row.metric.name}, {name}: {spread} {row.metric.unit}, {ratio:.2f}x")

@@ -48,7 +48,7 @@ def bench(
     key: Annotated[
         _Pairs, typer.Option(metavar="NAME=KEY", help="The API key for a server.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="A verdict takes at least five.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="Trust no fewer than five.")] = 5,
     limits: Annotated[
         bool, typer.Option(help="Measure this machine's read bandwidth and matrix rate.")
     ] = True,

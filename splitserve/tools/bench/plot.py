@@ -5,14 +5,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from splitserve.tools.bench.comparison import compare, rounded
 from splitserve.tools.bench.results import Results
-from splitserve.tools.bench.targets import judge, rounded
 
 _COLUMNS = 3
 
 
 def plot(results: Results, path: Path) -> None:
-    rows = [row for row in judge(results) if row.metric.lead or row.metric.ceiling]
+    rows = compare(results)
     columns = min(_COLUMNS, len(rows))
     lines = math.ceil(len(rows) / columns)
     figure = Figure(figsize=(max(4 * columns, 7), 1.7 * lines + 0.5), layout="constrained")

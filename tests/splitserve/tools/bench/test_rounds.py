@@ -4,10 +4,10 @@ import msgspec
 import pytest
 
 from splitserve.tools.bench.arguments import parse_servers
+from splitserve.tools.bench.comparison import compare
 from splitserve.tools.bench.endpoint import BenchError, Endpoint, ReportedUsage
 from splitserve.tools.bench.results import Results
 from splitserve.tools.bench.rounds import BenchPlan, BenchRun
-from splitserve.tools.bench.targets import judge
 from splitserve.tools.bench.workloads import longest_gap_s
 from tests.splitserve.tools.bench.peer import running_peer
 
@@ -72,10 +72,10 @@ def test_only_gaps_that_overlap_the_photos_count():
 
 
 @pytest.mark.parametrize("photo_tokens", [1000, 64])
-def test_a_server_that_skips_tiles_voids_the_verdict(tmp_path, photo_tokens):
+def test_a_server_that_skips_tiles_gets_a_caveat(tmp_path, photo_tokens):
     with running_peer() as a, running_peer(photo_tokens=photo_tokens) as b:
-        (row,) = judge(run(tmp_path, [a, b], "new-photo"))
-    assert row.verdict == ("too few rounds" if photo_tokens == 1000 else "unequal work")
+        (row,) = compare(run(tmp_path, [a, b], "new-photo"))
+    assert row.caveat == ("too few rounds" if photo_tokens == 1000 else "unequal work")
 
 
 def test_an_answer_cut_short_is_a_failure_and_the_run_goes_on(tmp_path):
