@@ -5,10 +5,15 @@ begin at multiples of KEYS, and the splits are merged from first to last. A tile
 a row sees nothing leaves that row as it was, so a row's bits do not depend on the rows beside it.
 
 With many rows, one program takes all of a row's splits and merges as it goes. A few rows would
-leave the GPU idle, so their splits go to several programs, and `merge` does the same merging after.
+leave the GPU idle, so their splits become *parts*, which go to several programs, and `merge` does
+the same merging after. The device counts the parts from each row's own context, so one grid serves
+any context. Where a row has more splits than there is room for, its first part takes the surplus:
+merging a merged head of the sequence into nothing changes no bit.
+
+A padding row, whose slot is -1, reads no page and gives zeros.
 
 The cache is [pages; PAGE_TOKENS; KV heads; key and value; HEAD_DIM].
-The parts are [rows; heads; splits; PADDED_DIM sums, the top score, the total and padding].
+The parts are [rows; heads; room; PADDED_DIM sums, the top score, the total, the count, padding].
 """
 
 import triton.language as tl
@@ -71,7 +76,7 @@ def attention(
     last_visible: tl.tensor,
     window: tl.tensor,
     parts: tl.tensor,
-    splits: tl.tensor,
+    room: tl.tensor,  # for so many parts of each row and head; if more than 1, `merge` follows
     kv_head_of: tl.tensor,
     heads: tl.tensor,
     row_count: tl.tensor,
@@ -82,7 +87,7 @@ def attention(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is rows by KV heads by splits, and each program strides on where it is smaller.
+    """The grid is rows by KV heads by parts, and each program strides on where it is smaller.
 
     A tile holds a *run*: consecutive tokens of one sequence, each with the heads that share the KV
     head, so the keys are read once for all of them. Whoever has a run's first row computes it, and
@@ -95,7 +100,7 @@ def attention(
     if group <= 0:
         return
     first_head = tl.min(tl.where(shares_it, every_head, heads), 0) + skipped
-    longest, spread = QUERIES // group, tl.num_programs(2) > 1
+    longest = QUERIES // group
 
     # Addresses that are hoisted out of these loops would not fit the registers.
     for row in tl.range(tl.program_id(0), row_count, tl.num_programs(0), disable_licm=True):
@@ -111,36 +116,51 @@ def attention(
             follows &= tl.load(positions + rows, near, 0) == position + steps
             last = tl.load(last_visible + rows, near, -1)
             in_run = steps < tl.min(tl.where(follows, QUERIES, steps), 0)
-            first, last = position + steps - window + 1, tl.where(in_run, last, -1)
-            run_first, run_last = tl.maximum(position - window + 1, 0), tl.max(last, 0)
+            real = in_run & (slot >= 0)
+            first, last = position + steps - window + 1, tl.where(real, last, -1)
+            run_first, run_end = tl.maximum(position - window + 1, 0), tl.max(last, 0) + 1
             inside = in_run[:, None] & (dims < HEAD_DIM)
             queries = q + rows.to(tl.int64) * q_eights * 8 + head * HEAD_DIM
             queries = tl.load(queries[:, None] + dims, inside, 0.0).to(cache.dtype.element_ty)
             own = cache + kv_head * (2 * HEAD_DIM)
             pages = page_table + slot.to(tl.int64) * table_stride
 
-            top = tl.full((QUERIES,), _LOWEST, tl.float32)
-            total = tl.zeros((QUERIES,), tl.float32)
-            sums = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-            own_first = run_first // SPLIT + tl.program_id(2)
-            stop = run_last // SPLIT + 1
-            for split in tl.range(own_first, stop, tl.num_programs(2), disable_licm=True):
-                begin = tl.maximum(split * SPLIT, run_first)
-                end = tl.minimum(split * SPLIT + SPLIT, run_last + 1)
-                part_top, part_total, part_sums = _attend(
-                    queries, first, last, begin, end, scale, own, pages, kv_heads, HEAD_DIM, KEYS
-                )
-                if spread:
-                    part = parts + ((rows * heads + head) * splits + split) * (
-                        PADDED_DIM + PART_TAIL
+            first_split, stop = run_first // SPLIT, (run_end + SPLIT - 1) // SPLIT
+            count = tl.maximum(tl.minimum(stop - first_split, room), 1)
+            for index in tl.range(tl.program_id(2), count, tl.num_programs(2), disable_licm=True):
+                top = tl.full((QUERIES,), _LOWEST, tl.float32)
+                total = tl.zeros((QUERIES,), tl.float32)
+                sums = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
+                own_stop = stop - count + index + 1
+                own_first = tl.where(index == 0, first_split, own_stop - 1)
+                for split in tl.range(own_first, own_stop, disable_licm=True):
+                    begin = tl.maximum(split * SPLIT, run_first)
+                    end = tl.minimum(split * SPLIT + SPLIT, run_end)
+                    next_top, next_total, next_sums = _attend(
+                        queries,
+                        first,
+                        last,
+                        begin,
+                        end,
+                        scale,
+                        own,
+                        pages,
+                        kv_heads,
+                        HEAD_DIM,
+                        KEYS,
                     )
-                    tl.store(part[:, None] + dims, part_sums, in_run[:, None])
-                    tl.store(part + PADDED_DIM, part_top, in_run)
-                    tl.store(part + PADDED_DIM + 1, part_total, in_run)
-                top, total, sums = _merged(top, total, sums, part_top, part_total, part_sums)
-            if not spread:
-                results = out + rows.to(tl.int64) * out_eights * 8 + head * HEAD_DIM
-                tl.store(results[:, None] + dims, _result(tl.where(in_run, total, 1), sums), inside)
+                    top, total, sums = _merged(top, total, sums, next_top, next_total, next_sums)
+
+                part = parts + ((rows * heads + head) * room + index) * (PADDED_DIM + PART_TAIL)
+                tl.store(part + PADDED_DIM + 2, count.to(tl.float32), in_run & (room > 1))
+                if count > 1:
+                    tl.store(part[:, None] + dims, sums, in_run[:, None])
+                    tl.store(part + PADDED_DIM, top, in_run)
+                    tl.store(part + PADDED_DIM + 1, total, in_run)
+                else:
+                    results = out + rows.to(tl.int64) * out_eights * 8 + head * HEAD_DIM
+                    result = _result(tl.where(real, total, 1), sums)
+                    tl.store(results[:, None] + dims, result, inside)
 
 
 @inline
@@ -181,28 +201,22 @@ def _attend(
 def merge(
     out: tl.tensor,
     out_eights: tl.tensor,
-    positions: tl.tensor,
-    last_visible: tl.tensor,
-    window: tl.tensor,
     parts: tl.tensor,
-    splits: tl.tensor,
+    room: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     """There is a program for each row and head."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    first = tl.maximum(tl.load(positions + row) - window + 1, 0) // SPLIT
+    own = parts + (row * tl.num_programs(1) + head) * room * (PADDED_DIM + PART_TAIL)
+    count = tl.load(own + PADDED_DIM + 2).to(tl.int32)
+    if count == 1:  # `attention` has stored the result itself
+        return
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    own = (
-        parts
-        + (row * tl.num_programs(1) + head) * splits * (PADDED_DIM + PART_TAIL)
-        + tl.arange(0, 1)
-    )
     top, total = tl.full((1,), _LOWEST, tl.float32), tl.zeros((1,), tl.float32)
     sums = tl.zeros((1, PADDED_DIM), tl.float32)
-    for split in tl.range(first, tl.load(last_visible + row) // SPLIT + 1, loop_unroll_factor=4):
-        part = own + split * (PADDED_DIM + PART_TAIL)
+    for index in tl.range(0, count, loop_unroll_factor=4):
+        part = own + index * (PADDED_DIM + PART_TAIL) + tl.arange(0, 1)
         part_top, part_total = tl.load(part + PADDED_DIM), tl.load(part + PADDED_DIM + 1)
         part_sums = tl.load(part[:, None] + dims)
         top, total, sums = _merged(top, total, sums, part_top, part_total, part_sums)

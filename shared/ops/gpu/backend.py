@@ -1,7 +1,8 @@
 """Checks tensors and launches the Triton kernels.
 
-Every compile-time constant follows from the model's shape and dtype, and only the grid from the
-batch. No call waits for the device, so the caller must check the attention metadata.
+Every compile-time constant follows from the model's shape and dtype and from the tile, and only
+the grid from the batch. No call waits for the device, so the caller must check the attention
+metadata.
 """
 
 import functools
@@ -24,7 +25,6 @@ _MAX_HEAD_DIM = 256
 _BLOCK = 1024
 _NO_WINDOW = 2**30
 _ROW_PROGRAMS = 131  # a prime, so that the first rows of a prefill's runs go to different programs
-_FULL_GRID = 256  # programs of attention that keep a GPU busy
 _PARTS_BYTES = 64 << 20
 _OPERANDS = torch.bfloat16, torch.float16
 
@@ -45,6 +45,7 @@ class TritonOps(Ops):
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.build = hashlib.sha256(code + triton.__version__.encode()).hexdigest()[:16]
         self._parts = torch.empty(_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
+        self.tiles = tiles.TileTable()
 
     def set_threads(self, count: int | None) -> None:
         """The host computes nothing."""
@@ -74,17 +75,16 @@ class TritonOps(Ops):
 
     def _pack(self, matrices: list[Tensor], biases: list[Tensor | None]) -> Weight:
         (columns, depth), dtype = matrices[0].shape, matrices[0].dtype
-        tile = tiles.linear_tile(dtype)
-        shape = triton.cdiv(columns, tile.columns), len(matrices), tile.columns
-        data = torch.zeros(*shape, depth + -depth % tile.terms, dtype=dtype, device=self.device)
+        shape = len(matrices), columns
+        data = torch.zeros(*shape, depth + -depth % 8, dtype=dtype, device=self.device)
         for part, matrix in enumerate(matrices):
-            _fill_tiles(data[:, part, :, :depth], matrix)
+            data[part, :, :depth].copy_(matrix.detach())
         packed_bias = None
         if any(bias is not None for bias in biases):
             packed_bias = torch.zeros(shape, dtype=torch.float32, device=self.device)
             for part, bias in enumerate(biases):
                 if bias is not None:
-                    _fill_tiles(packed_bias[:, part], bias)
+                    packed_bias[part].copy_(bias.detach())
         return Weight(data, packed_bias, columns, depth, gated=len(matrices) == 2)
 
     def linear(
@@ -94,14 +94,17 @@ class TritonOps(Ops):
         out: Tensor,
         residual: Tensor | None = None,
         activation: Activation | None = None,
+        tile: tiles.LinearTile | None = None,  # in place of the chosen one
     ) -> None:
         count, columns, depth = x.shape[0], weight.out_features, weight.in_features
         dtype = weight.data.dtype
-        tile = tiles.linear_tile(dtype)
+        extras = weight.gated, weight.bias is not None, residual is not None, activation
+        shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype)
+        tile = tile or self.tiles.pick(shape, count, shape.plain())
         x = _aligned(self._operand(x, count, depth)[0], dtype)
         self.launch(
             linear.linear,
-            (triton.cdiv(count, tile.rows), triton.cdiv(columns, tile.columns)),
+            (triton.cdiv(count, tile.rows) * triton.cdiv(columns, tile.columns),),
             *(x, x.stride(0) // 8, weight.data, weight.bias),
             *self._matrix(residual, count, columns),
             *self._operand(out, count, columns),
@@ -205,38 +208,41 @@ class TritonOps(Ops):
         scale: float,
         kv_head_of: Tensor,
         window: int | None = None,
+        tile: tiles.AttentionTile | None = None,  # in place of the chosen one
     ) -> None:
         count, heads = q.shape[0], head_count(q, cache.head_dim)
         if heads > attention.MOST_HEADS.value:
             raise ValueError(f"The kernels take {attention.MOST_HEADS.value} heads, not {heads}.")
-        tile = tiles.attention_tile(cache.head_dim, cache.data.dtype)
-        splits = triton.cdiv(rows.page_table.shape[1] * PAGE_TOKENS, tiles.SPLIT_KEYS)
-        spread = min(splits, triton.cdiv(_FULL_GRID, max(1, count * cache.kv_heads)))
-        if count * heads * splits * (tile.padded_dim + attention.PART_TAIL.value) > len(
-            self._parts
-        ):
-            spread = 1
+        shape = tiles.AttentionShape(
+            cache.data.dtype, cache.head_dim, heads, cache.kv_heads, out.dtype
+        )
+        tile = tile or self.tiles.pick(shape, count, shape.plain())
+        part_floats = max(1, count) * heads * (shape.padded_dim + attention.PART_TAIL.value)
+        most_splits = triton.cdiv(rows.page_table.shape[1] * PAGE_TOKENS, tiles.SPLIT_KEYS)
+        room = max(1, min(most_splits, len(self._parts) // part_floats))
+        spread = min(room, triton.cdiv(tile.programs, max(1, count * cache.kv_heads)))
+        parts = self._parts, room if spread > 1 else 1
         tiles_of_heads = triton.cdiv(heads - cache.kv_heads + 1, tile.queries)  # to a KV head
         q = _aligned(self._checked(q, torch.float32, *q.shape), torch.float32)
         result = _aligned(self._operand(out, *q.shape)[0], out.dtype)
         last_visible = self._checked(rows.last_visible, torch.int32, count)
-        splitting = last_visible, min(window or _NO_WINDOW, _NO_WINDOW), self._parts, splits
-        sizes = {"HEAD_DIM": cache.head_dim, "PADDED_DIM": tile.padded_dim}
-        sizes["SPLIT"] = tiles.SPLIT_KEYS
+        visible = last_visible, min(window or _NO_WINDOW, _NO_WINDOW)
+        sizes = {"HEAD_DIM": cache.head_dim, "PADDED_DIM": shape.padded_dim}
         self.launch(
             attention.attention,
             (min(count, _ROW_PROGRAMS), cache.kv_heads * tiles_of_heads, spread),
             *(q, q.stride(0) // 8, result, result.stride(0) // 8),
-            *(*self._paging(cache, rows, count), *splitting),
+            *(*self._paging(cache, rows, count), *visible, *parts),
             *(self._checked(kv_head_of, torch.int32, heads), heads, count, float(scale)),
             **sizes,
+            SPLIT=tiles.SPLIT_KEYS,
             QUERIES=tile.queries,
             KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
         if spread > 1:
-            fields = result, result.stride(0) // 8, rows.positions, *splitting
+            fields = result, result.stride(0) // 8, *parts
             self.launch(attention.merge, (count, heads), *fields, **sizes, num_warps=1)
         if result is not out:
             out.copy_(result)
@@ -294,12 +300,3 @@ def _aligned(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x
     count, width = x.shape
     return x.new_empty(count, width + -width % 8, dtype=dtype)[:, :width].copy_(x)
-
-
-def _fill_tiles(packed: Tensor, source: Tensor) -> None:
-    """Copy `source` [columns, ...] into `packed` [tiles, columns of one, ...], from any device."""
-    width = packed.shape[1]
-    whole, rest = divmod(len(source), width)
-    packed[:whole].copy_(source.detach()[: whole * width].unflatten(0, (whole, width)))
-    if rest:
-        packed[whole, :rest].copy_(source.detach()[-rest:])

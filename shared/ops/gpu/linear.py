@@ -4,6 +4,8 @@ import triton.language as tl
 
 from shared.ops.gpu.jit import inline, kernel
 
+_BAND = tl.constexpr(8)  # tiles of rows that cross the columns together, and share the L2 cache
+
 
 @inline
 def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
@@ -22,8 +24,8 @@ def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def linear(
     x: tl.tensor,  # in the weight's dtype
     x_eights: tl.tensor,  # the row stride in eights, which shows the compiler that rows are aligned
-    weight: tl.tensor,  # [tiles of columns; gate and up, or just one; COLUMNS; PADDED_DEPTH]
-    bias: tl.tensor,  # [tiles of columns; gate and up, or just one; COLUMNS], or None
+    weight: tl.tensor,  # [gate and up, or just one; columns; PADDED_DEPTH]
+    bias: tl.tensor,  # [gate and up, or just one; columns], or None
     residual: tl.tensor,  # or None
     residual_stride: tl.tensor,
     out: tl.tensor,
@@ -38,31 +40,34 @@ def linear(
     COLUMNS: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    tile = tl.program_id(1).to(tl.int64)
-    packed = tile * (2 * COLUMNS if GATED else COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    in_band = _BAND * tl.cdiv(column_count, COLUMNS)
+    band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(row_count, ROWS) - band * _BAND, _BAND)
+    rows = (band * _BAND + within % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (within // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    own = tl.minimum(columns, column_count - 1)  # what lies past the edge is computed, not stored
     terms = tl.arange(0, TERMS)
     inputs = x + rows * x_eights * 8 + terms[None, :]
-    weights = weight + packed * PADDED_DEPTH + terms[:, None]
+    weights = weight + own * PADDED_DEPTH + terms[:, None]
+    to_up = column_count.to(tl.int64) * PADDED_DEPTH
 
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, PADDED_DEPTH, TERMS):
-        there = (rows < row_count) & (start + terms[None, :] < DEPTH)
-        part = tl.load(inputs + start, there, 0.0)
-        y = tl.dot(part, tl.load(weights + start), y, input_precision="ieee")
+    for start in range(0, DEPTH, TERMS):
+        part = tl.load(inputs + start, (rows < row_count) & (start + terms[None, :] < DEPTH), 0.0)
+        there = start + terms[:, None] < PADDED_DEPTH
+        y = tl.dot(part, tl.load(weights + start, there, 0.0), y, input_precision="ieee")
         if GATED:
-            ups = tl.load(weights + COLUMNS * PADDED_DEPTH + start)
+            ups = tl.load(weights + to_up + start, there, 0.0)
             up = tl.dot(part, ups, up, input_precision="ieee")
 
     if bias is not None:
-        y += tl.load(bias + packed)
+        y += tl.load(bias + own)
         if GATED:
-            up += tl.load(bias + COLUMNS + packed)
+            up += tl.load(bias + column_count + own)
     y = _activated(y, ACTIVATION)
     if GATED:
         y *= up
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < row_count) & (columns < column_count)
     if residual is not None:
         y += tl.load(residual + rows * residual_stride + columns, inside)

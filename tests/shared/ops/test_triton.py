@@ -15,14 +15,14 @@ from tests.support.devices import INTERPRETED
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 
 KERNELS = {"linear", "activate", "norm", "rope_kv", "attention", "merge", "log_softmax", "sample"}
-SHARED_MEMORY_BYTES = 99 << 10  # the least that a block may have from sm_80 on
+SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has less than sm_80 itself
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.ci
 def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
     """In a process of its own: Triton chooses between interpreter and compiler on import."""
-    names = "linear", "rowwise", "attention", "same_bits", "whole_model"
+    names = "linear", "rowwise", "attention", "same_bits", "tiles", "whole_model"
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "-x", *files],
@@ -127,7 +127,7 @@ def test_each_kernel_compiles_and_fits(compiler, architecture, calls, dtype, hea
     for binary in ops.binaries:
         ptx = binary.asm["ptx"]
         assert binary.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in ptx
-        assert binary.metadata.shared <= SHARED_MEMORY_BYTES, binary.name
+        assert binary.metadata.shared <= SHARED_MEMORY_BYTES[architecture], binary.name
         assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
         if binary.name in ("linear", "attention"):
             assert ("mma" in ptx) == (dtype != "float32")  # the tensor cores
