@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from decoder_service.encoder_client import EncoderClient
 from decoder_service.engine.encode_tasks import EncodeTasks
+from decoder_service.engine.pacer import PacedRequest, ReplyPacer
 from decoder_service.engine.request import EngineRequest
 from decoder_service.engine.watchdog import Watchdog
 from decoder_service.executor import Pipeline
@@ -32,7 +33,8 @@ class StepLoop:
         self.tokens_sampled = 0
         self._pipeline = pipeline
         self._observer = observer
-        self._requests: dict[Sequence, EngineRequest] = {}
+        self._requests: dict[Sequence, PacedRequest] = {}
+        self._pacer = ReplyPacer()
         self._changed = asyncio.Event()  # something has changed that may allow a new plan
         self._returned = asyncio.Event()  # a step has, or has been lost
         self._paused = False
@@ -46,7 +48,7 @@ class StepLoop:
             self._wake,
         )
 
-    def add(self, request: EngineRequest) -> None:
+    def add(self, request: PacedRequest) -> None:
         for sequence in request.sequences:  # they are alike, so only the first can be refused
             try:
                 self.scheduler.add(sequence)
@@ -85,11 +87,11 @@ class StepLoop:
 
     def forget_ranks(self) -> list[tuple[Sequence, EngineRequest]]:
         """After a crash all is computed again, from its tokens. Returns what was in flight."""
-        interrupted = [(s, self._requests[s]) for s in self.scheduler.reset()]
+        interrupted = self.scheduler.reset()
         if self._encodes:
             self._encodes.follow_scheduler()  # their grants are void
         self._returned.set()
-        return interrupted
+        return [(sequence, self._requests[sequence]) for sequence in interrupted]
 
     async def pause(self) -> None:
         """Returns with nothing in flight and nothing held. Sequences keep their tokens."""
@@ -153,8 +155,11 @@ class StepLoop:
                 try:
                     if request.add_sample(sequence, sample):
                         self._finish(sequence)
+                    else:
+                        self._pacer.add(sequence, request)
                 except SplitserveError as error:
                     self.fail(request, error)
+        self._pacer.release()
 
     def _finish(self, sequence: Sequence) -> None:
         if self._requests.pop(sequence, None):

@@ -33,8 +33,16 @@ class OutputOptions(Struct, frozen=True, kw_only=True):
     return_prompt: bool
 
 
+class _Choice(Struct):
+    """What a choice has gained since its last reply."""
+
+    detokenizer: Detokenizer
+    text: str = ""
+    tokens: list[int] = []
+
+
 class Generation:
-    """The step loop's `EngineRequest`."""
+    """The step loop's `PacedRequest`."""
 
     def __init__(
         self,
@@ -49,17 +57,19 @@ class Generation:
         # The bytes stay until the end: after a preemption or a crash the rows are needed again.
         self.media_inputs = {media.key: media for media in reversed(media_inputs)}
         self.finish_reasons: dict[int, FinishReason] = {}  # by choice
-        self._texts = [
-            Detokenizer(options.stop_strings, options.include_stop) for _ in self.sequences
-        ]
+        self._choices = {
+            sequence: _Choice(Detokenizer(options.stop_strings, options.include_stop))
+            for sequence in sequences
+        }
         self._options = options
         self._tokenizer = tokenizer
         self._prompt_scores: list[Score] = []
         self._max_unread = max_unread
         self._checkpoint_digest = checkpoint_digest
         self._replies: deque[Reply] = deque()
+        self._unread = 0  # tokens in those replies
         self._error: SplitserveError | None = None
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None  # half the cost of an `asyncio.Event`
 
     @property
     def usage(self) -> Usage:
@@ -68,23 +78,27 @@ class Generation:
         return Usage(first.prompt_length, generated, first.cached_tokens)
 
     @property
-    def _unfinished(self) -> bool:
-        return len(self.finish_reasons) < len(self.sequences)
+    def _finished(self) -> bool:
+        return len(self.finish_reasons) == len(self.sequences)
 
     async def next_reply(self) -> Reply | None:
-        """None after the last one. A failure is raised after the replies that came before it."""
+        """None after the last one. A failure is raised after the tokens that came before it."""
         while not self._replies:
-            if not self._unfinished:
+            if self._finished:
                 return None
             if self._error is not None:
                 raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        return self._replies.popleft()
+            self._reader = asyncio.Future()
+            await self._reader
+        reply = self._replies.popleft()
+        self._unread -= len(reply.token_ids)
+        return reply
 
     def fail(self, error: SplitserveError) -> None:
+        for sequence in self.sequences:
+            self.flush(sequence)
         self._error = self._error or error
-        self._changed.set()
+        self._wake_reader()
 
     def add_prompt_scores(self, scored: PromptScores) -> None:
         """A prompt that is computed again is scored again, with the same bits."""
@@ -92,29 +106,29 @@ class Generation:
         self._prompt_scores[first : first + len(scored.scores)] = scored.scores
 
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
-        """Queues the reply for a sequence's newest token, and returns whether it was the last."""
+        """Takes a sequence's newest token, and returns whether it was the last.
+
+        It waits for `flush`, unless it is the first or the last, or has a score or digests.
+        """
         if sample.error is not None:
             raise InvalidRequestError(sample.error)
-        if len(self._replies) >= self._max_unread:
+        if self._unread >= self._max_unread:
             raise OverloadedError(
                 f"The client fell {self._max_unread} tokens behind (--max-unread-tokens); "
                 "read the stream as it comes."
             )
+        choice, token = self._choices[sequence], sample.token
         generated = len(sequence.tokens) - sequence.prompt_length
-        text, finish_reason, stop_reason = self._read(sequence, sample.token, generated)
-        if finish_reason is not None:
-            self.finish_reasons[sequence.sampler.choice] = finish_reason
-        reply = Reply(
-            index=sequence.sampler.choice,
-            text=text,
-            token_ids=(sample.token,),
-            logprobs=(self._logprob(sample.token, sample.score),) if sample.score else (),
+        may_stop = generated > sequence.sampler.min_tokens
+        finish_reason, stop_reason = self._read(choice, token, generated, may_stop)
+        if not (generated == 1 or finish_reason or sample.score or sample.digests):
+            return False
+        reply = replace(
+            self._gained(sequence),
+            logprobs=(self._logprob(token, sample.score),) if sample.score else (),
             digests=(StepDigest(*sample.digests),) if sample.digests else (),
             finish_reason=finish_reason,
             stop_reason=stop_reason,
-            seed=sequence.sampler.seed,
-            usage=None if self._unfinished else self.usage,
-            checkpoint_digest="" if self._unfinished else self._checkpoint_digest,
         )
         if generated == 1 and reply.index == 0:
             tokens = tuple(sequence.tokens[: sequence.prompt_length])
@@ -123,28 +137,50 @@ class Generation:
                 prompt_token_ids=tokens if self._options.return_prompt else (),
                 prompt_logprobs=tuple(map(self._logprob, tokens[1:], self._prompt_scores)),
             )
-        self._replies.append(reply)
-        self._changed.set()
+        if finish_reason is not None:
+            self.finish_reasons[reply.index] = finish_reason
+            if self._finished:
+                reply = replace(reply, usage=self.usage, checkpoint_digest=self._checkpoint_digest)
+        self._queue(reply)
         return finish_reason is not None
 
+    def flush(self, sequence: Sequence) -> None:
+        if self._choices[sequence].tokens:
+            self._queue(self._gained(sequence))
+
+    def _gained(self, sequence: Sequence) -> Reply:
+        choice, sampler = self._choices[sequence], sequence.sampler
+        text, tokens = choice.text, tuple(choice.tokens)
+        choice.text, choice.tokens = "", []
+        return Reply(index=sampler.choice, text=text, token_ids=tokens, seed=sampler.seed)
+
+    def _queue(self, reply: Reply) -> None:
+        self._replies.append(reply)
+        self._unread += len(reply.token_ids)
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
     def _read(
-        self, sequence: Sequence, token: int, generated: int
-    ) -> tuple[str, FinishReason | None, str | int | None]:
-        """The text that a token adds, and why it ends the choice, if it does."""
-        options, text = self._options, self._texts[sequence.sampler.choice]
+        self, choice: _Choice, token: int, generated: int, may_stop: bool
+    ) -> tuple[FinishReason | None, str | int | None]:
+        """Adds a token and its text to a choice. Returns why it ends the choice, if it does."""
+        options, detokenizer = self._options, choice.detokenizer
         ends = token in options.eos_tokens or token in options.stop_tokens
         hidden = (ends and not options.include_stop) or (
             options.skip_special_tokens and token in self._tokenizer.control_ids
         )
         data = b"" if hidden else self._tokenizer.token_bytes(token)
-        new = text.push(data, may_stop=generated > sequence.sampler.min_tokens)
-        if text.stopped_at is not None:
-            return new, "stop", text.stopped_at
-        if ends:
-            return new + text.flush(), "stop", token if token in options.stop_tokens else None
-        if generated == options.max_tokens:
-            return new + text.flush(), "length", None
-        return new, None, None
+        choice.tokens.append(token)
+        choice.text += detokenizer.push(data, may_stop=may_stop)
+        if detokenizer.stopped_at is not None:
+            return "stop", detokenizer.stopped_at
+        if not ends and generated < options.max_tokens:
+            return None, None
+        choice.text += detokenizer.flush()
+        return "stop" if ends else "length", token if token in options.stop_tokens else None
 
     def _logprob(self, token: int, score: Score) -> TokenLogprob:
         top = tuple(

@@ -1,0 +1,110 @@
+"""The CPU time that the engine's process spends on each streamed token, with all its threads.
+
+    python -m benchmarks.engine
+
+The model is tiny, so that steps come quickly. To measure another version of the server, put its
+folder in PYTHONPATH.
+"""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import grpc
+import httpx
+import typer
+
+from splitserve.protocol import wire
+from tests.support.calls import CHAT, chat_body, question
+from tests.support.servers import Service, start
+from tests.support.tiny_model import tiny_checkpoint
+
+Stream = Callable[[Service, int], AsyncIterator[int]]
+"""Asks for that many tokens, and yields the number of messages in each read. It parses none."""
+
+
+async def over_http(server: Service, tokens: int) -> AsyncIterator[int]:
+    url = urlsplit(server.http_url)
+    body = json.dumps(chat_body("Hi", max_tokens=tokens, ignore_eos=True, stream=True))
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: {url.netloc}\r\nconnection: close\r\n"
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    with closing(writer):
+        writer.write(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+        while data := await reader.read(2**16):
+            yield data.count(b"data: ")
+
+
+async def over_grpc(server: Service, tokens: int) -> AsyncIterator[int]:
+    request = wire.request_to_proto(question("Hi", max_tokens=tokens, ignore_eos=True))
+    async with grpc.aio.insecure_channel(server.grpc_address) as channel:  # all share a connection
+        generate = channel.unary_stream("/splitserve.v1.Inference/Generate")
+        async for _ in generate(request.SerializeToString()):
+            yield 1
+
+
+class Counts(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    tokens: float
+    messages: float
+
+
+async def measure(server: Service, stream: Stream, streams: int, steps: int) -> Counts:
+    """Over about `steps` steps, after all streams have begun and before any has ended."""
+    messages = [0] * streams
+
+    async def read(index: int) -> None:
+        async for count in stream(server, 4 * steps + 200):
+            messages[index] += count
+
+    async def counts() -> Counts:
+        page = (await http.get("/metrics")).text
+        cpu, tokens = (
+            float(re.findall(rf"^{name}\S* (\S+)", page, re.MULTILINE)[0])
+            for name in ("process_cpu_seconds_total", "splitserve_generated_tokens_total")
+        )
+        return Counts(asyncio.get_running_loop().time(), cpu, tokens, sum(messages))
+
+    async def wait() -> None:
+        await asyncio.sleep(0.5)
+        assert not any(reader.done() for reader in readers), "a stream has ended; raise --steps"
+
+    async with (
+        httpx.AsyncClient(base_url=server.http_url, trust_env=False, timeout=60) as http,
+        asyncio.TaskGroup() as group,
+    ):
+        readers = [group.create_task(read(index)) for index in range(streams)]
+        while min(messages) < 4:
+            await wait()
+        first = last = await counts()
+        while last.tokens - first.tokens < streams * steps:
+            await wait()
+            last = await counts()
+        for reader in readers:
+            reader.cancel()
+    return Counts(*(after - before for before, after in zip(first, last, strict=True)))
+
+
+def main(streams: int = 256, steps: int = 200) -> None:
+    flags = ("--grpc-port=0", "--http-port=0", f"--max-num-seqs={streams}")
+    with start("decoder", tiny_checkpoint(), *flags) as server:
+        server.wait_until_listening()
+        server.wait_until(server.is_ready)
+        for name, stream in (("HTTP", over_http), ("gRPC", over_grpc)):
+            spent = asyncio.run(measure(server, stream, streams, steps))
+            each = spent.cpu_seconds / spent.tokens
+            print(
+                f"{name}, {streams} streams: {1e6 * each:.1f} µs a token, "
+                f"{1e3 * each * streams:.2f} ms a step, "
+                f"{spent.tokens / spent.messages:.2f} tokens a message, "
+                f"{spent.tokens / spent.seconds:,.0f} tokens/s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    typer.run(main)
