@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from shared.serving.http_protocol import BoundedHttpProtocol
 from shared.serving.listening import bind, join_address, tls_files, warn_if_open
 from splitserve.settings import ServiceSettings
 
 FLUSH_SECONDS = 2
-# Longer than clients and load balancers keep idle connections, so that they close first.
+# For the next request's head to be whole. It is longer than clients and load balancers keep idle
+# connections, so that they close first.
 _IDLE_SECONDS = 75
 
 
@@ -25,7 +27,7 @@ async def serving_http(app: ASGIApp, settings: ServiceSettings, port: int) -> As
         server = _Server(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=BoundedHttpProtocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,
