@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.trace import Tracer
 
 from shared.telemetry.rank_id import RankId
+from shared.telemetry.variables import otlp_setting, setting
 from splitserve.protocol.errors import StartupError
 
 _FLUSH_S = 1.0  # all that a dead collector adds to a shutdown
@@ -65,30 +66,22 @@ class Export:
 
 
 def _exporter() -> SpanExporter:
-    kind = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp"
-    if kind == "console":
+    if setting("TRACES_EXPORTER") == "console":
         return ConsoleSpanExporter()
-    if kind != "otlp":
-        raise ValueError(f"OTEL_TRACES_EXPORTER is {kind!r}, not otlp, console or none")
-    meant_for_http = _otlp_variable("ENDPOINT").rstrip("/").endswith((":4318", "/v1/traces"))
-    match _otlp_variable("PROTOCOL") or ("http/protobuf" if meant_for_http else "grpc"):
-        case "grpc":
-            from opentelemetry.exporter.otlp.proto.grpc import exporter, trace_exporter
+    meant_for_http = otlp_setting("ENDPOINT").rstrip("/").endswith((":4318", "/v1/traces"))
+    if (otlp_setting("PROTOCOL") or ("http/protobuf" if meant_for_http else "grpc")) == "grpc":
+        from grpc import Compression
+        from opentelemetry.exporter.otlp.proto.grpc import exporter, trace_exporter
 
-            logging.getLogger(exporter.__name__).addFilter(_Seldom())
-            return trace_exporter.OTLPSpanExporter()
-        case "http/protobuf":
-            from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
+        logging.getLogger(exporter.__name__).addFilter(_Seldom())
+        # Left to read the variable, this exporter raises on all but gzip.
+        kinds = {"gzip": Compression.Gzip, "deflate": Compression.Deflate}
+        compression = kinds.get(otlp_setting("COMPRESSION"), Compression.NoCompression)
+        return trace_exporter.OTLPSpanExporter(compression=compression)
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
 
-            logging.getLogger(http_exporter.__name__).addFilter(_Seldom())
-            return http_exporter.OTLPSpanExporter()
-        case other:
-            raise ValueError(f"the OTLP protocol is {other!r}, not grpc or http/protobuf")
-
-
-def _otlp_variable(name: str) -> str:
-    general = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-    return (os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or general).strip()
+    logging.getLogger(http_exporter.__name__).addFilter(_Seldom())
+    return http_exporter.OTLPSpanExporter()
 
 
 class _Seldom(logging.Filter):

@@ -4,8 +4,7 @@ A span holds counts and names of ours. An error leaves its status and never its 
 quote the request.
 """
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from opentelemetry.trace import Span as Span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes as Attributes
 
-from shared.telemetry import logs
+from shared.telemetry import logs, variables
 from shared.telemetry.rank_id import RankId
 from splitserve.protocol.request_ids import REQUEST_ID
 
@@ -33,7 +32,8 @@ _export: "Export | None" = None
 def exporting(service: str) -> Iterator[None]:
     """Exports this process's spans, if the OTEL_* variables ask for it."""
     global _export
-    if not _asked_for():
+    variables.drop_unsupported()
+    if not variables.ask_for_traces():
         yield
         return
     from shared.telemetry.export import Export
@@ -142,11 +142,3 @@ def _running(started: Span) -> Iterator[Span]:
         raise
     finally:
         end(started, outcome)
-
-
-def _asked_for(variables: Mapping[str, str] = os.environ) -> bool:
-    if variables.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return False
-    if exporter := variables.get("OTEL_TRACES_EXPORTER", "").strip().lower():
-        return exporter != "none"
-    return any(variables.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("TRACES_", ""))

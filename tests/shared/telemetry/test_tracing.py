@@ -1,11 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from shared.telemetry import tracing
-from splitserve.protocol.errors import InvalidRequestError, StartupError
+from splitserve.protocol.errors import InvalidRequestError
 from tests.support.servers import wait_for
 from tests.support.telemetry import CALLER_SPAN, PROTOCOLS, collecting, exported, new_trace
 
@@ -105,7 +106,24 @@ def test_the_sdk_is_loaded_only_when_asked_for(variables, loaded):
     assert run.stdout.startswith(str(loaded))
 
 
-@pytest.mark.parametrize("name", ["OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_PROTOCOL"])
-def test_an_unknown_exporter_or_protocol_stops_the_start(name):
-    with pytest.raises(StartupError, match=r"'pigeon', not .* OTEL_"), exported(**{name: "pigeon"}):
-        pass
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_unsupported_values_are_warned_of_and_spans_still_arrive(protocol, caplog):
+    unsupported = {
+        "OTEL_TRACES_EXPORTER": "zipkin",
+        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/json",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "zstd",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "10s",
+        "OTEL_TRACES_SAMPLER_ARG": "5",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "0",
+        "OTEL_SPAN_EVENT_COUNT_LIMIT": "-1",
+        "OTEL_PROPAGATORS": "b3",
+    }
+    supported = {
+        "OTEL_TRACES_SAMPLER": "traceidratio",
+        "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "None",
+        "OTEL_EXPORTER_OTLP_TRACES_TIMEOUT": "",
+    }
+    with exported(protocol, **unsupported, **supported) as collector:
+        call({})
+    assert "call" in [span.name for span in collector.spans]
+    assert sorted(re.findall(r"Ignoring (\w+)", caplog.text)) == sorted(unsupported)
