@@ -1,6 +1,7 @@
 """Starts and stops both edges."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
@@ -15,12 +16,17 @@ from splitserve.settings import DecoderSettings
 if TYPE_CHECKING:
     from decoder_service.async_engine import AsyncEngine
 
+# The event loop lets go of the GIL at every write, and a thread that is parsing keeps it this long.
+# With Python's 5 ms, a step of 256 streams would take over a second.
+_GIL_SWITCH_SECONDS = 0.0001
+
 
 @asynccontextmanager
 async def serving(
     engine: "AsyncEngine", settings: DecoderSettings
 ) -> AsyncIterator[tuple[str, str]]:
     """Serves on the running loop, and yields the gRPC address and the HTTP URL."""
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     async with aclosing(RequestReader(settings)) as reader, AsyncExitStack() as http:
         app = create_app(engine, reader, settings)
         url = await http.enter_async_context(serving_http(app, settings, settings.http_port))

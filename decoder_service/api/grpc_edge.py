@@ -9,12 +9,13 @@ import grpc
 
 from decoder_service.api.grpc_admin import Admin
 from decoder_service.api.grpc_call import answering, parsed
-from decoder_service.api.request_reader import RequestReader, parse
+from decoder_service.api.request_reader import RequestReader
 from decoder_service.api.value_count import count_values
 from shared.serving import rpc
 from splitserve.protocol import wire
 from splitserve.protocol.errors import SplitserveError
 from splitserve.protocol.records import Reply, Request
+from splitserve.protocol.strict_json import FEW_VALUES
 from splitserve.settings import DecoderSettings
 from splitserve.v1 import inference_pb2 as pb
 
@@ -88,7 +89,8 @@ class _Inference:
 
     async def _receive(self, payload: bytes) -> Request:
         self._reader.check_size(len(payload))
-        return await self._reader.with_media(await parse(self._parse, payload))
+        values = count_values(payload, pb.GenerateRequest, FEW_VALUES)
+        return await self._reader.with_media(await self._reader.parse(self._parse, payload, values))
 
     def _parse(self, payload: bytes) -> Request:
         most, values = self._reader.most_values, 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,14 +25,19 @@ from splitserve.protocol.errors import (
     InvalidRequestError,
     NotFoundError,
     SplitserveError,
+    StartupError,
     UnavailableError,
 )
 from splitserve.protocol.records import Reply, Request
+from splitserve.protocol.request_ids import REQUEST_ID
 from splitserve.protocol.strict_json import shorten
 from splitserve.settings import DecoderSettings
 
 if TYPE_CHECKING:
     from decoder_service.async_engine import AsyncEngine
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class _NoRouteError(InvalidRequestError):
@@ -60,7 +67,27 @@ def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSe
         error = _NoRouteError(f"There is nothing at {shorten(scope['path'])}; try {paths}.")
         await HttpExchange(scope, receive, send).refuse(error)
 
-    return Router([Route(endpoint.path, endpoint) for endpoint in endpoints], default=no_route)
+    router = Router([Route(endpoint.path, endpoint) for endpoint in endpoints], default=no_route)
+    if not settings.allowed_origins:
+        return router
+    return CORSMiddleware(
+        router,
+        allow_origins=[_as_browsers_send(origin) for origin in settings.allowed_origins],
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),  # SDKs add their own
+        allow_private_network=True,  # a public page may call a server on the user's machine
+        expose_headers=(REQUEST_ID, "retry-after"),
+    )
+
+
+def _as_browsers_send(origin: str) -> str:
+    plain = origin.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(plain):
+        raise StartupError(
+            "--allowed-origins takes one origin each time, such as http://localhost:5173, "
+            f"or '*' for all; not {origin!r}."
+        )
+    return plain.removesuffix(_DEFAULT_PORTS.get(plain.partition(":")[0], ""))
 
 
 @dataclass(frozen=True)

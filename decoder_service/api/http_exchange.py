@@ -1,18 +1,20 @@
 """One HTTP request and its answer, on bare ASGI: a token costs one encode and one send."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from decoder_service.api.content_encoding import inflated
 from decoder_service.api.outcomes import CallerLeftError
-from decoder_service.api.request_reader import RequestReader, parse
+from decoder_service.api.request_reader import RequestReader
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 from splitserve.protocol.openai_format import error_body
 from splitserve.protocol.request_ids import REQUEST_ID, take_or_make
+from splitserve.protocol.strict_json import most_values
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
+# JSON allows these raw, but many clients split lines at them.
+_LINE_BREAKS = [(raw.encode(), b"\\u%04x" % ord(raw)) for raw in "\x85\u2028\u2029"]
 
 
 class HttpExchange:
@@ -34,24 +38,22 @@ class HttpExchange:
         self._receive = receive
         self._send = send
         self._streaming = False
-        self._turn = asyncio.Lock()  # each prompt of a list has a task that sends
+        self._starting = asyncio.Lock()  # each prompt of a list has a task that sends
 
     async def read(self, reader: RequestReader, parser: Callable[..., T], *options: object) -> T:
         """Reads the body, which is refused as soon as it is known to be too large."""
         reader.check_size(int(self.headers.get("content-length", 0)))
-        if self.headers.get("content-encoding", "identity") != "identity":
-            raise InvalidRequestError("Content-Encoding is not supported; send plain JSON.")
-        body = bytearray()
-        values = 0  # an upper bound: these marks count inside strings too
+        chunks = self._chunks(reader)
+        if (encoding := self.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+            chunks = inflated(chunks, encoding)
+        body, values = bytearray(), 0
         with reader.arrival() as count:
-            more = True
-            while more:
-                chunk, more = await self._next_chunk()
+            async for chunk in chunks:
                 count(len(chunk))
-                values += sum(chunk.count(mark) for mark in b",[{" if mark in chunk)
+                values += most_values(chunk)
                 reader.check_size(0, values)
                 body += chunk
-            return await parse(parser, body, *options)
+            return await self.unless_caller_leaves(reader.parse(parser, body, values, *options))
 
     async def unless_caller_leaves(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work`, and cancels it the moment that the connection closes."""
@@ -88,11 +90,9 @@ class HttpExchange:
         content = b"".join(map(_event, events))
         if not content:
             return
-        async with self._turn:
-            if not self._streaming:
-                await self._start(200, _STREAM_HEADERS)
-                self._streaming = True
-            await self._send({"type": "http.response.body", "body": content, "more_body": True})
+        if not self._streaming:
+            await self._start_stream()
+        await self._send({"type": "http.response.body", "body": content, "more_body": True})
 
     async def end_events(self) -> None:
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
@@ -105,27 +105,38 @@ class HttpExchange:
         else:
             await self.answer(body, error.http_status, _ERROR_HEADERS.get(error.http_status, ()))
 
+    async def _start_stream(self) -> None:
+        async with self._starting:
+            if not self._streaming:
+                await self._start(200, _STREAM_HEADERS)
+                self._streaming = True
+
     async def _start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
         headers = [*headers, (REQUEST_ID.encode(), self.request_id.encode())]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _next_chunk(self) -> tuple[bytes, bool]:
-        try:
-            async with asyncio.timeout(_SILENT_SECONDS):
-                message = await self._receive()
-        except TimeoutError:
-            raise InvalidRequestError(
-                f"The body stopped arriving for {_SILENT_SECONDS} s; check its Content-Length."
-            ) from None
-        if message["type"] == "http.disconnect":
-            raise CallerLeftError
-        return message.get("body", b""), message.get("more_body", False)
+    async def _chunks(self, reader: RequestReader) -> AsyncIterator[bytes]:
+        """The body as it was sent, which has the same limit as what it inflates to."""
+        size, more = 0, True
+        while more:
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS):
+                    message = await self._receive()
+            except TimeoutError:
+                raise InvalidRequestError(
+                    f"The body stopped arriving for {_SILENT_SECONDS} s; check its Content-Length."
+                ) from None
+            if message["type"] == "http.disconnect":
+                raise CallerLeftError
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            size += len(chunk)
+            reader.check_size(size)
+            yield chunk
 
 
 def _event(event: object) -> bytes:
     line = msgspec.json.encode(event)
     if not line.isascii():
-        # JSON allows these raw, but many clients split lines at them.
-        for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+        for raw, escaped in _LINE_BREAKS:
+            line = line.replace(raw, escaped)
     return b"data: %b\n\n" % line

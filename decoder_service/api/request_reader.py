@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from shared.telemetry import tracing
 from splitserve.protocol.data_urls import decode_data_url, is_data_url
 from splitserve.protocol.errors import InvalidRequestError, OverloadedError
 from splitserve.protocol.records import Media, Request
+from splitserve.protocol.strict_json import FEW_VALUES
 from splitserve.settings import DecoderSettings
 
 T = TypeVar("T")
@@ -34,6 +36,9 @@ class RequestReader:
         self.most_values = max(settings.max_request_size // _BYTES_PER_VALUE, _FEWEST_VALUES)
         self._most_arriving = max(settings.max_queued_media_size, settings.max_request_size)
         self._arriving = 0  # bytes of all requests that have not reached the engine yet
+        # Bodies with many values take turns, so that they neither fill the pool of threads that
+        # other requests need nor crowd the event loop out of the GIL.
+        self._slow_lane = ThreadPoolExecutor(1, "parse")
 
     def check_size(self, size: int, values: int = 0) -> None:
         if size > self._settings.max_request_size:
@@ -68,21 +73,30 @@ class RequestReader:
         finally:
             self._arriving -= counted
 
+    async def parse(self, parser: Callable[..., T], body: Body, values: int, *options: object) -> T:
+        """Runs a parser: at once if the body is small, else on a thread."""
+        if values > FEW_VALUES:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._slow_lane, parser, body, *options)
+        if len(body) > _INLINE_BYTES:
+            return await asyncio.to_thread(parser, body, *options)
+        return parser(body, *options)
+
     async def with_media(self, request: Request) -> Request:
         """The request with bytes in place of every URL."""
         items = [
             part for turn in request.messages for part in turn.parts if isinstance(part, Media)
         ]
-        urls = {f"Media item {n}": item.url for n, item in enumerate(items, 1) if item.url}
-        if not urls:
+        if not any(item.url for item in items):
             return request
         if len(items) > self._settings.max_media_items:
             raise InvalidRequestError(
                 f"The request has {len(items)} media items and the most is "
                 f"{self._settings.max_media_items}; send fewer or raise --max-media-items."
             )
+        urls = {f"Media item {n}": item.url for n, item in enumerate(items, 1) if item.url}
         files = {
-            name: await parse(decode_data_url, url, f"{name}'s URL")
+            name: await self.parse(decode_data_url, url, 1, f"{name}'s URL")
             for name, url in urls.items()
             if is_data_url(url)
         }
@@ -98,14 +112,8 @@ class RequestReader:
             return part
 
         turns = (replace(turn, parts=tuple(map(filled, turn.parts))) for turn in request.messages)
-        return replace(request, messages=tuple(turns))
+        return replace(request, messages=await asyncio.to_thread(tuple, turns))
 
     async def aclose(self) -> None:
+        self._slow_lane.shutdown(wait=False, cancel_futures=True)
         await self._fetcher.close()
-
-
-async def parse(parser: Callable[..., T], body: Body, *options: object) -> T:
-    """Runs a parser, in a thread if the body is large."""
-    if len(body) <= _INLINE_BYTES:
-        return parser(body, *options)
-    return await asyncio.to_thread(parser, body, *options)

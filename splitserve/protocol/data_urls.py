@@ -4,11 +4,13 @@ import binascii
 import re
 from urllib.parse import unquote_to_bytes
 
+import pybase64
+
 from splitserve.protocol.errors import InvalidRequestError
 
 _HEADER = re.compile(r"\s{0,64}data:([^,]{0,1024}),", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_SLICE = 2**18  # characters decoded in one hold of the GIL
+_SLICE = 2**18  # characters; even a copy of a whole large URL would hold the GIL for long
 
 
 def is_data_url(url: str) -> bool:
@@ -44,12 +46,11 @@ def _decode(url: str, start: int, is_base64: bool, path: str) -> bytes:
                 whole = len(piece.rstrip(b"=")) // 4 * 4
                 piece, rest = _base64(piece[:whole]), piece[whole : whole + 4]
             pieces.append(piece)
-        rest = rest.rstrip(b"=")
-        pieces.append(_base64(rest + b"=" * (-len(rest) % 4)))
+        pieces.append(_base64(rest.rstrip(b"=")))
     except binascii.Error as error:
         raise InvalidRequestError(f"{path} is not valid base64 ({error}).") from None
     return b"".join(pieces)
 
 
 def _base64(text: bytes) -> bytes:
-    return binascii.a2b_base64(text, strict_mode=True)
+    return pybase64.b64decode(text, validate=True, padded=False)

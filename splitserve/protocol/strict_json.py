@@ -4,6 +4,8 @@ import codecs
 import json
 import math
 import re
+from collections.abc import Callable
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
 
 import msgspec
@@ -12,18 +14,23 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.long_strings import LongStrings
 
 MAX_DEPTH = 64
+FEW_VALUES = 2**11  # so many are parsed in a millisecond or two
+
+
+def most_values(text: bytes | bytearray) -> int:
+    """A bound on the values in some JSON text, as these marks count inside strings too."""
+    return sum(text.count(mark) for mark in b",[{" if mark in text)
 
 
 def read_object(text: bytes | bytearray | str, name: str) -> dict[str, Any]:
     """Parses a JSON object. `name` says in errors what it is."""
     lifted = LongStrings()
-    if not isinstance(text, str):
-        text = lifted.lift(text)
-        if text.startswith(codecs.BOM_UTF8):
-            text = text[len(codecs.BOM_UTF8) :]
+    text = lifted.lift(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
+    if text.startswith(codecs.BOM_UTF8):
+        text = text[len(codecs.BOM_UTF8) :]
     try:
         try:
-            value = lifted.restore(msgspec.json.decode(text))
+            value = lifted.restore(_decode(text))
         except (msgspec.DecodeError, UnicodeError) as error:
             _name_the_fault(text, name)
             fault = re.sub(
@@ -65,10 +72,24 @@ def shorten(text: str) -> str:
     return f"{shown}..." if len(text) > 60 else shown
 
 
-def _name_the_fault(text: bytes | bytearray | str, name: str) -> None:
+def _decode(text: bytes | bytearray) -> Any:
+    if most_values(text) <= FEW_VALUES:
+        return msgspec.json.decode(text)
+    msgspec.json.decode(text, type=msgspec.Raw)  # checks the syntax, and builds nothing
+    return _decode_in_python(text.decode(), msgspec.json.decode)
+
+
+def _decode_in_python(text: str, parse_number: Callable[[str], Any]) -> Any:
+    """A parser in C holds the GIL until it has built every value. This one lets streams run."""
+    decoder: Any = json.JSONDecoder(parse_int=parse_number, parse_float=parse_number)
+    decoder.scan_once = py_make_scanner(decoder)
+    return decoder.decode(text)
+
+
+def _name_the_fault(text: bytes | bytearray, name: str) -> None:
     # Python's own parser takes NaN, infinities and lone surrogates, so they can be given a place.
     try:
-        value = json.loads(text, parse_int=float)
+        value = _decode_in_python(text.decode(errors="surrogatepass"), float)
     except ValueError:
         return
     if isinstance(value, dict):

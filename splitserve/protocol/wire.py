@@ -68,6 +68,14 @@ def traces_from_proto(chunks: Iterable[admin_pb2.TraceChunk]) -> tuple[Trace, ..
 
 
 def reply_to_proto(reply: Reply) -> pb.GenerateReply:
+    plain: dict[str, Any] = {
+        "index": reply.index,
+        "text": reply.text,
+        "token_ids": reply.token_ids,
+        "seed": reply.seed,
+    }
+    if reply == Reply(**plain):  # as nearly all are; protobuf is slow to set an empty field
+        return pb.GenerateReply(**plain)
     fields = msgspec.to_builtins(reply, builtin_types=(bytes,))
     reason = fields.pop("stop_reason")
     fields["stop_string" if isinstance(reason, str) else "stop_token_id"] = reason
@@ -157,7 +165,7 @@ def _part_from_proto(part: pb.Part, path: str) -> str | Media:
     if kind == "text":
         return part.text
     media = getattr(part, kind)
-    detail: Any = media.detail or "auto"
+    detail: Any = {"": "auto", "original": "high"}.get(media.detail, media.detail)
     if detail not in get_args(Detail):
         raise InvalidRequestError(f"{path}.{kind}.detail must be auto, low or high.")
     return _MEDIA[kind](media.data, detail, media.url)

@@ -1,6 +1,9 @@
 """Reads a JSON object field by field, so that each fault and each leftover has a name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from itertools import islice
+from types import UnionType
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +15,8 @@ from splitserve.protocol.errors import InvalidRequestError
 Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
+_MOST_GUESSES = 100  # of a caller's field names, to look for a misspelt one
+
 
 class Fields:
     """The fields of one object that nobody has taken yet. A null counts as absent."""
@@ -21,25 +26,32 @@ class Fields:
             raise InvalidRequestError(f"{path} must be an object.")
         self._left = {name: item for name, item in value.items() if item is not None}
         self._prefix = f"{path}." if path else ""
+        self._known: list[str] = []  # every name that was asked for
 
     def __contains__(self, name: str) -> bool:
+        self._known.append(name)
         return name in self._left
 
     def path(self, name: str) -> str:
         return self._prefix + strict_json.shorten(name)
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
-        if name not in self._left:
+        if name not in self:
             return default
-        return convert(self._left.pop(name), kind, self.path(name))
+        value = self._left.pop(name)
+        if type(value) in (kind.__args__ if isinstance(kind, UnionType) else (kind,)):
+            return value
+        return convert(value, kind, self.path(name))
 
     def require(self, name: str, kind: Any) -> Any:
         if name not in self._left:
-            raise InvalidRequestError(f"{self.path(name)} is required.")
+            guess = _closest(name, islice(self._left, _MOST_GUESSES))
+            hint = f"; did you mean {name} for {strict_json.shorten(guess)}?" if guess else "."
+            raise InvalidRequestError(f"{self.path(name)} is required{hint}")
         return self.take(name, kind)
 
     def child(self, name: str) -> "Fields":
-        return Fields(self._left.pop(name, {}), self.path(name))
+        return Fields(self.take(name, object, {}), self.path(name))
 
     def free_form(self, name: str, kind: Any = dict, default: Any = None) -> Any:
         value = self.take(name, kind, default)
@@ -54,12 +66,21 @@ class Fields:
             if name in harmless:
                 continue
             if neutral is None or name not in neutral:
-                raise InvalidRequestError(f"{self.path(name)} is not supported; leave it out.")
+                guess = _closest(name, (*self._known, *harmless, *(neutral or ())))
+                hint = f"did you mean {guess}?" if guess else "leave it out."
+                raise InvalidRequestError(f"{self.path(name)} is not supported; {hint}")
             if value != neutral[name]:
                 allowed = msgspec.json.encode(neutral[name]).decode()
                 raise InvalidRequestError(
                     f"{self.path(name)} is supported only as {allowed}; leave it out."
                 )
+
+
+def _closest(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that differs from `name` as by a slip of the hand."""
+    by_spelling = {each[:64].lower(): each for each in names}
+    found = get_close_matches(name[:64].lower(), by_spelling, n=1, cutoff=0.8)
+    return by_spelling[found[0]] if found else None
 
 
 def convert(value: Any, kind: Any, path: str) -> Any:

@@ -75,7 +75,7 @@ def parse_chat(body: Body, ignore_tools: bool = False) -> Call:
 def parse_completion(body: Body, most_answers: int = sys.maxsize) -> Call:
     """`most_answers` is the queue's depth: a list that asks for more would never get in."""
     fields = Fields(read_object(body, "The body"))
-    prompt = fields.require("prompt", str | list[Any])
+    prompt = fields.require("prompt", str | list)
     logprobs = fields.take("logprobs", Int32 | bool)
     if isinstance(logprobs, bool):  # the chat form of the field
         logprobs = 0 if logprobs else None
@@ -168,7 +168,7 @@ def _with_echo(call: Call, request: Request) -> tuple[Call, Request]:
 def _refuse_tools(fields: Fields, ignore_tools: bool) -> None:
     for offer, demand in (("tools", "tool_choice"), ("functions", "function_call")):
         offered = fields.take(offer, list)
-        choice = fields.take(demand, str | dict[str, Any], "auto")
+        choice = fields.take(demand, str | dict, "auto")
         if choice not in ("auto", "none"):
             raise InvalidRequestError(
                 f"{demand} demands a tool call, which is not supported; send 'none' or 'auto'."

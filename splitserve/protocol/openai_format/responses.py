@@ -6,7 +6,14 @@ from typing import Any
 
 import msgspec
 
-from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.errors import (
+    AuthenticationError,
+    ContextLengthError,
+    InvalidRequestError,
+    NotFoundError,
+    OverloadedError,
+    SplitserveError,
+)
 from splitserve.protocol.openai_format import logprobs
 from splitserve.protocol.openai_format.requests import Call
 from splitserve.protocol.records import ModelInfo, Reply, Usage, join_replies
@@ -15,10 +22,11 @@ Json = dict[str, Any]
 Detokenize = Callable[[Sequence[int]], str]
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ERROR_CODES = {
-    "UNAUTHENTICATED": "invalid_api_key",
-    "NOT_FOUND": "model_not_found",
-    "RESOURCE_EXHAUSTED": "rate_limit_exceeded",
+_ERROR_CODES: dict[type[SplitserveError], str] = {
+    AuthenticationError: "invalid_api_key",
+    ContextLengthError: "context_length_exceeded",
+    NotFoundError: "model_not_found",
+    OverloadedError: "rate_limit_exceeded",
 }
 
 
@@ -160,7 +168,7 @@ def error_body(error: SplitserveError, request_id: str | None) -> Json:
             "message": str(error).encode(errors="backslashreplace").decode(),
             "type": _ERROR_TYPES.get(status, general),
             "param": None,
-            "code": _ERROR_CODES.get(error.grpc_status),
+            "code": _ERROR_CODES.get(type(error)),
             "request_id": request_id,
         }
     }

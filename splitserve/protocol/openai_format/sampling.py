@@ -1,12 +1,14 @@
 """The fields of a body that choose tokens, under all their names."""
 
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
 
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.openai_format.fields import Fields, Int32, Int64
+from splitserve.protocol.openai_format.fields import Fields, Int32, Int64, convert
 from splitserve.protocol.records import Sampling, StructuredOutputs
+from splitserve.protocol.strict_json import FEW_VALUES
 
 _PLAIN: dict[str, Any] = {
     "n": Int32,
@@ -19,7 +21,6 @@ _PLAIN: dict[str, Any] = {
     "presence_penalty": float,
     "frequency_penalty": float,
     "repetition_penalty": float,
-    "logit_bias": dict[Int32, float],
     "bad_words": tuple[str, ...],
     "stop_token_ids": tuple[Int32, ...],
     "ignore_eos": bool,
@@ -38,6 +39,7 @@ def read_sampling(body: Fields, logprobs: int | None) -> Sampling:
     extra.finish()
     return Sampling(
         **options,
+        logit_bias=_logit_bias(body),
         # The newer name wins, as in vLLM: some clients send both.
         max_tokens=body.take("max_completion_tokens", Int32, body.take("max_tokens", Int32)),
         no_repeat_ngram_size=body.take("no_repeat_ngram_size", Int32, ngram_alias),
@@ -45,6 +47,15 @@ def read_sampling(body: Fields, logprobs: int | None) -> Sampling:
         structured_outputs=_constraint(body),
         logprobs=logprobs,
     )
+
+
+def _logit_bias(body: Fields) -> dict[int, float]:
+    """It may name every token, so it is converted in slices, between which streams run."""
+    entries = iter(body.take("logit_bias", dict, {}).items())
+    bias: dict[int, float] = {}
+    while some := dict(islice(entries, FEW_VALUES)):
+        bias |= convert(some, dict[Int32, float], "logit_bias")
+    return bias
 
 
 def _constraint(body: Fields) -> StructuredOutputs | None:
@@ -85,7 +96,7 @@ def _response_format(form: Fields) -> StructuredOutputs | None:
 
 
 def _schema(fields: Fields, name: str) -> StructuredOutputs:
-    schema = fields.free_form(name, str | dict[str, Any])
+    schema = fields.free_form(name, str | dict)
     if schema is None:
         raise InvalidRequestError(f"{fields.path(name)} is required.")
     text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()

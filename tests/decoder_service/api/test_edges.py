@@ -3,7 +3,8 @@
 import asyncio
 import random
 import socket
-from contextlib import asynccontextmanager
+import threading
+from contextlib import aclosing, asynccontextmanager
 
 import grpc
 import httpx
@@ -13,6 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from decoder_service.api import serving
 from decoder_service.api.media_urls import MediaFetcher
+from decoder_service.api.request_reader import RequestReader
 from decoder_service.async_engine import AsyncEngine
 from splitserve import (
     AsyncClient,
@@ -32,8 +34,8 @@ from tests.support.pictures import picture
 
 
 @asynccontextmanager
-async def edges(http_port=0):
-    settings = DecoderSettings(grpc_port=0, http_port=http_port)
+async def edges(http_port=0, **flags):
+    settings = DecoderSettings(grpc_port=0, http_port=http_port, **flags)
     engine = AsyncEngine(settings)
     async with (
         serving(engine, settings) as (address, url),
@@ -134,6 +136,58 @@ def test_traces_of_any_size_reach_a_client_with_grpcs_default_limits():
             assert await client.stop_profile() == traces
             chunks = [chunk async for chunk in AdminStub(default).StopProfile(StopProfileRequest())]
             assert wire.traces_from_proto(chunks) == traces
+
+    asyncio.run(check())
+
+
+def from_a_page(origin, allowed):
+    """The answers to a browser's preflight, which has no key, and to a call with a wrong one."""
+
+    async def run():
+        async with edges(allowed_origins=allowed, api_key=("secret",)) as (_, _, http):
+            http.headers["origin"] = origin
+            wants = {"method": "POST", "headers": "authorization, x-stainless-os"}
+            headers = {f"access-control-request-{name}": value for name, value in wants.items()}
+            return await http.options(CHAT, headers=headers), await http.post(CHAT)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("allowed", ["https://app.test", "HTTPS://App.test:443/", "*"])
+def test_a_page_from_an_allowed_origin_may_call_and_read_errors(allowed):
+    preflight, call = from_a_page("https://app.test", ("http://[::1]:5173", allowed))
+    assert (preflight.status_code, call.status_code) == (200, 401)
+    assert "x-stainless-os" in preflight.headers["access-control-allow-headers"]
+    assert "x-request-id" in call.headers["access-control-expose-headers"]
+    for answer in (preflight, call):
+        assert answer.headers["access-control-allow-origin"] in ("https://app.test", "*")
+
+
+@pytest.mark.parametrize("allowed", [(), ("https://app.test:8443",)])
+def test_no_other_page_may(allowed):
+    for answer in from_a_page("https://app.test", allowed):
+        assert "access-control-allow-origin" not in answer.headers
+
+
+@pytest.mark.parametrize("entry", ["app.test", "https://*.test", "https://a.test/chat", '["*"]'])
+def test_an_allowed_origin_that_could_match_nothing_stops_the_start(entry):
+    with pytest.raises(StartupError, match="--allowed-origins"):
+        from_a_page("https://app.test", (entry,))
+
+
+def test_bodies_with_many_values_keep_no_other_request_waiting():
+    async def check():
+        stuck = threading.Event()
+        async with aclosing(RequestReader(DecoderSettings())) as reader, asyncio.timeout(60):
+            heavy = asyncio.gather(
+                *(reader.parse(lambda _: stuck.wait(), b"", 10**5) for _ in range(64))
+            )
+            await asyncio.sleep(0)
+            try:
+                assert await reader.parse(len, bytes(2**20), 10) == 2**20
+            finally:
+                stuck.set()
+            await heavy
 
     asyncio.run(check())
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import splitserve
+from splitserve.protocol.openai_format.messages import HARMLESS_IN_MESSAGES, NEUTRAL_IN_MESSAGES
 from splitserve.protocol.openai_format.requests import HARMLESS, NEUTRAL
 from tests.support.pictures import picture
 
@@ -41,4 +42,5 @@ def test_an_example_prints_an_answer(language, code, server, tmp_path, request):
 
 def test_the_page_lists_every_export_option_and_tolerated_field():
     names = [*splitserve.__all__, *splitserve.Sampling.__struct_fields__, *HARMLESS, *NEUTRAL]
+    names += [*HARMLESS_IN_MESSAGES, *NEUTRAL_IN_MESSAGES]
     assert [name for name in names if not re.search(rf"`{name}\b", PAGE)] == []

@@ -1,3 +1,4 @@
+import gzip
 import json
 from contextlib import ExitStack
 
@@ -98,6 +99,17 @@ def test_a_body_is_bounded_whether_or_not_it_declares_its_size(strict):
         assert "--max-request-size" in refusal(strict.http.post(CHAT, content=content), 413)
     with unread(strict, {}, **{"content-length": 2**40}) as connection:
         assert b" 413 " in connection.recv(100)
+
+
+def test_a_compressed_body_is_bounded_both_as_sent_and_once_inflated(strict):
+    def post(content):
+        return strict.http.post(CHAT, content=content, headers={"content-encoding": "GZIP"})
+
+    fits = json.dumps(chat_body("Hi")).encode().ljust(MIB)
+    assert post(gzip.compress(fits)).status_code == 200
+    for content in (gzip.compress(fits + b" "), iter([gzip.compress(fits, compresslevel=0)])):
+        assert "--max-request-size" in refusal(post(content), 413)
+    assert "values" in refusal(post(gzip.compress(b"[" + b"[]," * 100_000)), 413)
 
 
 def test_a_small_body_of_very_many_values_is_refused_before_it_is_parsed(strict):

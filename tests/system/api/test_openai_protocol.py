@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+import subprocess
 
 import openai
 import pytest
@@ -166,6 +168,36 @@ def test_a_request_id_is_taken_or_made_and_reaches_reply_error_and_log(http, ser
     assert re.fullmatch("[0-9a-f]{32}", made)
     assert failed.json()["error"]["request_id"] == made
     server.wait_until(lambda: "mine-1" in server.log() and made in server.log())
+
+
+JAVA_CLIENT = """
+import java.net.URI;
+import java.net.http.*;
+
+class Ask {
+    public static void main(String[] args) throws Exception {
+        var body = HttpRequest.BodyPublishers.ofString(args[1]);
+        var request = HttpRequest.newBuilder(URI.create(args[0])).POST(body).build();
+        var answer = HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString());
+        System.out.print(answer.body());
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("program", ["curl", pytest.param("java", marks=pytest.mark.ci)])
+def test_clients_that_offer_http2_get_the_same_answer(program, server, http, tmp_path):
+    if shutil.which(program) is None:
+        pytest.skip(f"{program} is not installed")
+    (tmp_path / "Ask.java").write_text(JAVA_CLIENT)
+    url, body = server.http_url + CHAT, json.dumps(chat_body("Hi", return_token_ids=True))
+    arguments = {"curl": ["--http2", "--noproxy", "*", url, "-d"], "java": ["Ask.java", url]}
+    printed = subprocess.check_output([program, *arguments[program], body], cwd=tmp_path)
+    [theirs], [ours] = (
+        json.loads(printed)["choices"],
+        http.post(CHAT, content=body).json()["choices"],
+    )
+    assert theirs["token_ids"] == ours["token_ids"]
 
 
 def test_a_wrong_path_or_method_gets_an_error_in_the_same_shape(http):

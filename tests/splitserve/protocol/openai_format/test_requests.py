@@ -12,6 +12,7 @@ from splitserve import (
     Video,
 )
 from splitserve.protocol.openai_format import parse_chat, parse_completion
+from splitserve.protocol.openai_format.messages import HARMLESS_IN_MESSAGES, NEUTRAL_IN_MESSAGES
 from splitserve.protocol.openai_format.requests import HARMLESS, NEUTRAL
 from tests.support.calls import image_part, user
 
@@ -90,6 +91,34 @@ def test_nulls_neutral_values_and_harmless_fields_change_nothing():
     assert chat(seed=0) != chat()
 
 
+def test_what_client_libraries_add_to_a_history_changes_nothing():
+    added = dict.fromkeys(HARMLESS_IN_MESSAGES, "x") | NEUTRAL_IN_MESSAGES | {"parsed": {"n": 1}}
+    turn = {"role": "assistant", "content": [{"type": "text", "text": "a", "index": 0}]}
+    assert chat(messages=[turn | added]).messages == (Message("assistant", ("a",)),)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": None, "refusal": "No."},
+        {"content": [{"type": "refusal", "refusal": "No."}]},
+        {"content": "No.", "refusal": ""},
+    ],
+)
+def test_a_refusal_is_what_the_assistant_said(turn):
+    assert chat(messages=[{"role": "assistant", **turn}]).messages[0].parts == ("No.",)
+
+
+def test_original_detail_is_high():
+    [turn] = chat(messages=[user(image_part(b"file", detail="original"))]).messages
+    assert turn.parts == (Image(b"file", "high"),)
+
+
+def test_a_bias_for_every_token_arrives_whole():
+    bias = {token: token / 100 for token in range(5000)}
+    assert chat(logit_bias=bias).sampling.logit_bias == bias
+
+
 def test_aliases_mean_the_same():
     schema = {"type": "object"}
     forms = [
@@ -117,7 +146,14 @@ def test_aliases_mean_the_same():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"temprature": 1}, "temprature is not supported"),
+        ({"temprature": 1}, "temprature is not supported; did you mean temperature?"),
+        ({"maxTokens": 1}, "did you mean max_tokens?"),
+        ({"stream_option": {}}, "did you mean stream_options?"),
+        ({"stream_options": {"include_useage": True}}, "did you mean include_usage?"),
+        ({"messages": [{"role": "user", "contents": "Hi"}]}, "did you mean content?"),
+        ({"messages": None, "message": []}, "did you mean messages for message?"),
+        ({"colour": 1}, "colour is not supported; leave it out."),
+        ({"messages": [{"role": "assistant", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"vllm_xargs": {"window_size": 9}}, "vllm_xargs.window_size"),
         ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),

@@ -3,8 +3,9 @@ import math
 
 import pytest
 
-from splitserve import Reply, TokenLogprob, Usage
-from splitserve.protocol.openai_format import Writer, parse_chat, parse_completion
+from splitserve import InvalidRequestError, Reply, TokenLogprob, Usage
+from splitserve.protocol.errors import ContextLengthError
+from splitserve.protocol.openai_format import Writer, error_body, parse_chat, parse_completion
 from tests.support.calls import chat_body
 
 
@@ -58,6 +59,12 @@ def test_each_choice_of_a_stream_gets_its_echo_once_whichever_comes_first():
         (1, "z", [3]),
     ]
     assert writer.last_chunks() == []
+
+
+def test_only_a_prompt_past_the_context_has_openais_code_for_that():
+    errors = (ContextLengthError("Long."), InvalidRequestError("Bad."))
+    codes = [error_body(error, None)["error"]["code"] for error in errors]
+    assert codes == ["context_length_exceeded", None]
 
 
 def test_usage_adds_up_over_prompts():
