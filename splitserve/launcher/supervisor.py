@@ -6,7 +6,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -17,6 +17,7 @@ from splitserve.protocol.errors import SplitserveError, StartupError, Unavailabl
 from splitserve.settings import ServerSettings, require_linux
 
 STOP_GRACE_S = 10.0  # between asking a service to stop at once and killing it
+_SIGNAL_CHECK_S = 0.25
 _MAX_TEMP_PATH = 60  # a unix socket's whole path must fit in 108 bytes
 
 logger = logging.getLogger(__name__)
@@ -64,19 +65,16 @@ class Launcher:
 
     def wait(self) -> None:
         """Wait until nothing of the server is left."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ended)
+        self._wait_for(lambda: self._ended)
 
     def wait_for_model(self) -> None:
         """Wait until the model is on disk and is of a family that can be served."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._decoder or self._ended)
+        self._wait_for(lambda: self._decoder or self._ended)
         self._check_running()
 
     def wait_until_listening(self) -> None:
         """Wait until every service listens. The decoder may still be loading."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.grpc_address or self._ended)
+        self._wait_for(lambda: self.grpc_address or self._ended)
         self._check_running()
 
     def wait_until_ready(self) -> None:
@@ -94,6 +92,13 @@ class Launcher:
                     pass
                 time.sleep(0.05)
                 self._check_running()
+
+    def _wait_for(self, condition: Callable[[], object]) -> None:
+        # A signal that lands just before the main thread sleeps on a lock does not wake it, and
+        # Python runs the handler only once it wakes.
+        with self._changed:
+            while not self._changed.wait_for(condition, _SIGNAL_CHECK_S):
+                pass
 
     def _check_running(self) -> None:
         if self._ended:
@@ -170,7 +175,7 @@ class Launcher:
         return Child(encoder.role, encoder.order, self._changed)
 
     def _note_addresses(self, decoder: Child) -> None:
-        if self.grpc_address or not isinstance(decoder.report, Listening):
+        if self.grpc_address or self._stopping or not isinstance(decoder.report, Listening):
             return
         if all(encoder.reached >= Reached.LISTENING for encoder in self._encoders):
             self.grpc_address, self.http_url = decoder.report.grpc_address, decoder.report.http_url

@@ -134,6 +134,35 @@ def test_a_signal_during_the_start_leaves_nothing(tiny, temp_folder, planted, nu
         assert server.log() == ""
 
 
+@pytest.mark.parametrize(
+    ("line", "number", "status"),
+    [(("serve", *FREE_PORTS), signal.SIGTERM, 0), (("ask", "Why?"), signal.SIGINT, 130)],
+    ids=["serve", "ask"],
+)
+def test_a_signal_that_interrupts_no_wait_is_still_heard(planted, line, number, status):
+    # One that lands just before the main thread sleeps is noted by Python, and wakes nobody. To
+    # get that state every time, another thread takes the signal while the main one is asleep.
+    env = planted(f"""
+        import signal, sys, threading, time
+
+        def main_thread_waits_for_launcher():
+            frame = sys._current_frames()[threading.main_thread().ident]
+            return frame.f_code.co_name == "wait" and frame.f_back.f_code.co_name == "wait_for"
+
+        def signal_this_thread():
+            while not main_thread_waits_for_launcher():
+                time.sleep(0.01)
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), {number:d})
+
+        if "download" in sys.orig_argv:
+            time.sleep(600)  # so that no news from a child wakes the launcher either
+        threading.Thread(target=signal_this_thread, daemon=True).start()
+    """)
+    with start(*line, env=env | {"SPLITSERVE_MODEL": "/no/model"}) as run:
+        assert run.process.wait(60) == status
+
+
 @pytest.mark.long
 def test_ctrl_c_cuts_a_drain_short(tiny, temp_folder):
     flags = ("--drain-timeout=600", "--pp=2", "--num-encoders=2")
