@@ -19,6 +19,7 @@ from encoder_service.sleep import EncoderSleep
 from encoder_service.work_queue import WorkQueue
 from shared import heap
 from shared.model.checkpoint import Checkpoint
+from shared.ops.tuning import choose_tiles
 from shared.serving import listening, rpc
 from shared.telemetry import tracing
 from splitserve.protocol.records import State
@@ -114,7 +115,9 @@ def _load(settings: EncoderSettings) -> EncoderModel:
     heap.begin_loading()
     model = EncoderModel.load(checkpoint, settings)
     heap.end_loading()
-    check_memory_budget(model)
+    check_memory_budget(model)  # on a GPU this runs the largest piece, which shows the shapes
+    if not settings.enforce_eager:
+        choose_tiles(model.device, model.ops, decoding=False)
     log.info("Loaded the encoder in %s, in %.1f s.", model.dtype, time.monotonic() - began)
     return model
 

@@ -71,9 +71,15 @@ def tuned_interpreter():
     tiles.SPLIT_KEYS = 64  # so that short sequences have several splits
 
     def dot(a, b, sums, *_):
-        """Its own is the host's BLAS, whose order of summation changes across a tile."""
+        """Sixteen terms at a time into the sums, as a tensor core does.
+
+        Its own is the host's BLAS, whose order of summation changes across a tile.
+        """
         left, right = (np.ascontiguousarray(x.data, np.float32) for x in (a, b))
-        return interpreter.TensorHandle(np.einsum("ik,kj", left, right) + sums.data, tl.float32)
+        total = sums.data
+        for start in range(0, len(right), 16):
+            total = total + np.einsum("ik,kj", left[:, start:][:, :16], right[start:][:16])
+        return interpreter.TensorHandle(total, tl.float32)
 
     builder = interpreter.interpreter_builder
     builder.create_dot = dot

@@ -1,9 +1,14 @@
 """How the Triton backend divides its work. These run in the interpreter, and on a GPU."""
 
+import pickle
+
 import pytest
 import torch
 
+from shared.device import open_device
 from shared.ops import AttentionMetadata
+from shared.ops.autotune import PLAIN, tuner
+from shared.ops.autotune.__main__ import Prover
 from tests.shared.ops.test_attention import SCALE, SPLIT, Sequence, ints
 from tests.support.devices import INTERPRETED
 
@@ -62,3 +67,92 @@ def test_splits_follow_the_context_however_long_it_may_be(ops, launches, window)
             assert counts == [min(room, splits) for splits in (1, *[4 if window else 5] * 2, 2)]
     assert all(torch.equal(out, outs[0]) for out in outs)
     torch.testing.assert_close(outs[0], sequence.expected()[at])
+
+
+@pytest.fixture
+def tune(ops, launches, monkeypatch, tmp_path):
+    """In the interpreter the trials are small, and run in this process, where it is set up."""
+    from shared.ops.gpu import trials
+
+    device = open_device(ops.device)
+
+    class InProcess(Prover):
+        def measure(self, trial, name, timeout_s):
+            return super().measure(pickle.loads(pickle.dumps(trial)), name)
+
+        def _seconds(self, run):
+            """Each form is faster than the one before."""
+            return next(seconds)
+
+        def close(self):
+            pass
+
+    if INTERPRETED:
+        seconds = iter(range(1000, 0, -1))
+        monkeypatch.setattr(tuner, "TrialProcess", lambda _: InProcess(device))
+        sizes = {"_COLD_BYTES": 1 << 16, "_CHUNK_ROWS": 35, "_ROUNDED_OUTPUTS": 0}
+        for name, size in sizes.items():
+            monkeypatch.setattr(trials, name, size)
+    monkeypatch.setenv("SPLITSERVE_CACHE_DIR", str(tmp_path))
+    return lambda decoding: trials.tune(device, ops, decoding, budget_s=500)
+
+
+def tile_of(launch):
+    return [launch[2].get(name) for name in ("ROWS", "COLUMNS", "TERMS", "num_warps", "num_stages")]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
+    ops, dtype, tune, launches, gated
+):
+    x, residual = torch.randn(300, 290), torch.randn(300, 70)
+    matrices, biases = torch.randn(2, 70, 290).to(dtype) / 17, torch.randn(2, 70)
+    weight = ops.pack_gated(*matrices, *biases) if gated else ops.pack(matrices[0], biases[0])
+
+    def product(rows):
+        out = torch.empty(rows, 70)
+        ops.linear(x[:rows], weight, out, residual[:rows], "silu")
+        return out
+
+    expected, (shape,) = product(300), ops.tiles.most_rows
+    results = {result.subject: result for result in tune(decoding=True)}
+    ranges = {"1 to 16": 16, "17 to 64": 17, "65 to 256": 256, "257 or more": 257}
+    assert len(results) == (2 if dtype == torch.float32 else 4)
+    for name, rows in ranges.items():
+        assert torch.equal(product(rows), expected[:rows])
+        if result := results.get(f"{shape}, {name} rows"):
+            used = type(shape.plain())(*tile_of(launches[-1]))
+            assert result.kept == (PLAIN if used == shape.plain() else str(used))
+            assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
+
+
+@pytest.mark.parametrize("few", [True, False])  # between them they have every candidate
+def test_attention_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
+    ops, dtype, tune, launches, few, monkeypatch
+):
+    from shared.ops.gpu import tiles
+
+    if INTERPRETED:
+        monkeypatch.setattr(tiles, "ROW_LIMITS", (0, 1, 2))
+    rows = tiles.ROW_LIMITS[-1] + (not few)
+    sequence = Sequence(ops, dtype, SPLIT + rows - 1, 16, [0, 0])
+    expected, (shape,) = sequence.run(rows, SPLIT - 1), ops.tiles.most_rows
+    results = tune(decoding=False)
+    assert len(results) == (dtype != torch.float32 or few)
+    launches.clear()
+    assert torch.equal(sequence.attend(list(range(SPLIT - 1, len(sequence.q)))), expected)
+    if INTERPRETED:
+        assert not any(result.dropped for result in results)
+        last, (_, _, used) = [shape.plain(), *shape.candidates(rows)][-1], launches[0]
+        assert (used["QUERIES"], used["num_stages"]) == (last.queries, last.stages)
+
+
+def test_a_tile_that_cuts_the_keys_elsewhere_is_dropped(ops, tune, monkeypatch):
+    """The control: the trial's inputs do show another order of terms."""
+    if not INTERPRETED:
+        pytest.skip("a child process would not see the planted tile")
+    Sequence(ops, torch.float32, 2, 16, [0, 0]).run(2)
+    (shape,) = ops.tiles.most_rows
+    monkeypatch.setattr(type(shape), "candidates", lambda s, _: [s.plain()._replace(keys=32)])
+    (result,) = tune(decoding=False)
+    assert result.kept == PLAIN and "other bits" in result.dropped[0].reason

@@ -125,12 +125,39 @@ def test_each_kernel_compiles_and_fits(compiler, architecture, calls, dtype, hea
     calls(ops, getattr(torch, dtype), head_dim)
     assert calls is products or {binary.name for binary in ops.binaries} == KERNELS
     for binary in ops.binaries:
-        ptx = binary.asm["ptx"]
-        assert binary.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in ptx
-        assert binary.metadata.shared <= SHARED_MEMORY_BYTES[architecture], binary.name
-        assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
-        if binary.name in ("linear", "attention"):
-            assert ("mma" in ptx) == (dtype != "float32")  # the tensor cores
+        check_binary(binary, architecture, dtype)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(("dtype", "head_dims"), [("bfloat16", (64, 128)), ("float32", ())])
+def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_dims):
+    """In float32, and for wider heads, attention's candidates share the plain tile's binary."""
+    from shared.ops.gpu import tiles, trials
+
+    ops, kind = compiler(architecture), getattr(torch, dtype)
+    shapes = [
+        tiles.LinearShape(kind, 256, 4096, False, True, True, None, torch.float32),
+        tiles.LinearShape(kind, 256, 4304, True, False, False, "silu", kind),
+        *(tiles.AttentionShape(kind, head_dim, 8, 2, kind) for head_dim in head_dims),
+    ]
+    ops.tiles.most_rows = dict.fromkeys(shapes, 1000)
+    for trial in trials._trials_for(ops, decoding=True):
+        for name in trial.candidates:
+            trial.adopt(ops, name)
+    names = {binary.name for binary in ops.binaries}
+    assert names == ({"linear", "attention", "merge"} if head_dims else {"linear"})
+    for binary in ops.binaries:
+        check_binary(binary, architecture, dtype)
+
+
+def check_binary(binary, architecture, dtype):
+    ptx = binary.asm["ptx"]
+    assert binary.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in ptx
+    assert binary.metadata.shared <= SHARED_MEMORY_BYTES[architecture], binary.name
+    assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
+    if binary.name in ("linear", "attention"):
+        assert ("mma" in ptx) == (dtype != "float32")  # the tensor cores
 
 
 @pytest.mark.ci
