@@ -1,7 +1,6 @@
 """Turns a file into media: a picture for each page of a PDF or a TIFF, else the file as it is."""
 
 import io
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +13,9 @@ from PIL.ExifTags import Base as Tag
 from splitserve.client.media_files import clip_kind, read_whole
 from splitserve.protocol import records
 from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.file_formats import HEAD_BYTES, format_name, identify
 
 MAX_PAGE_PIXELS = 128_000_000
-_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_PDF = re.compile(rb"[\s\x20-\x7e\xef\xbb\xbf]*?%PDF-\d")  # mail and web tools put text in front
 _NOT_A_PAGE = 0b101  # a TIFF's subfile types for a preview and a mask
 _POINTS_PER_INCH = 72
 
@@ -56,8 +54,8 @@ class Document:
             return _extract(self._tiff)
 
     def _open(self) -> None:
-        head = _head(self._path)
-        if head.startswith(_TIFF):
+        name = format_name(_head(self._path))
+        if name == "TIFF":
             self._tiff = tiff = TiffImagePlugin.TiffImageFile(self._path)
             for frame in range(tiff.n_frames):
                 tiff.seek(frame)
@@ -65,7 +63,7 @@ class Document:
                     self._frames.append(frame)
             if len(self._frames) > 1:
                 self.pages = list(range(1, len(self._frames) + 1))
-        elif _PDF.match(head):
+        elif name == "PDF":
             import pypdfium2
 
             self._pdf = pypdfium2.PdfDocument(self._path)
@@ -84,12 +82,8 @@ def kind_of(path: Path) -> type[records.Media] | None:
 
 
 def _looks_like_picture(path: Path) -> bool:
-    head = _head(path)
-    if _PDF.match(head) or head.startswith(_TIFF):
-        return True
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
+    if found := identify(_head(path)):
+        return found.kind is records.Image or found.name == "PDF"
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path):
             return True
@@ -101,7 +95,7 @@ def _looks_like_picture(path: Path) -> bool:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(1024)
+        return file.read(HEAD_BYTES)
 
 
 def _render(page: Any, dpi: int) -> bytes:

@@ -1,51 +1,34 @@
 """Tells, on the caller's side, which kind of media a file is. Only the server decodes it."""
 
 import mimetypes
-import re
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.file_formats import HEAD_BYTES, identify
 from splitserve.protocol.records import Audio, Image, Media, Video
 
 _LARGEST_FILE = 2**31 - 2**20  # a protobuf message ends at 2 GiB
 
-_SOUND = re.compile(
-    rb"(?:RIFF|RF64)....WAVE|fLaC|ID3[\x02-\x04]\0"
-    rb"|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|\xff[\xf1\xf9]",  # a frame of MP3, or of bare AAC
-    re.DOTALL,
-)
-# These hold video, sound or both. With each, FFmpeg's name for it and what it mostly holds.
-_CONTAINERS: dict[bytes, tuple[str, type[Media]]] = {
-    rb"....ftypM4[AB] ": ("mov", Audio),
-    rb"\0...(?:ftyp|wide|free|skip)|....(?:moov|mdat)": ("mov", Video),
-    rb"\x1aE\xdf\xa3": ("matroska", Video),
-    rb"RIFF....AVI ": ("avi", Video),
-    rb"OggS\0": ("ogg", Audio),
-}
-_PICTURE_BRANDS = {b"mif1", b"msf1", b"heic", b"heix", b"avif", b"avis"}  # in MP4's container
-
 # Python's own table is relied on only for the older kinds of pictures.
 _SUFFIXES: dict[str, type[Media]] = {
-    **dict.fromkeys((".heic", ".heif", ".avif", ".webp", ".pdf"), Image),
+    **dict.fromkeys((".heic", ".heif", ".avif", ".webp", ".jxl", ".pdf"), Image),
     **dict.fromkeys((".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"), Video),
-    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac"), Audio),
+    # Not ".ts" or ".mts", which TypeScript has too.
+    **dict.fromkeys((".asf", ".wmv", ".m2ts"), Video),
+    **dict.fromkeys(
+        (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma"), Audio
+    ),
 }
 
 
 def clip_kind(file: BinaryIO) -> type[Media] | None:
-    """`Video` or `Audio`, by the content; None for a picture or anything else."""
-    head = file.read(64)
-    if _SOUND.match(head):
-        return Audio
-    brands = {head[at : at + 4] for at in range(8, int.from_bytes(head[:4]), 4)[:14]}
-    if head[4:8] == b"ftyp" and brands & _PICTURE_BRANDS:
+    """`Video` or `Audio`, by the content; None for a picture, any GIF, or anything else."""
+    found = identify(file.read(HEAD_BYTES))
+    if found is None or found.kind is Image:
         return None
-    for signature, (container, usual) in _CONTAINERS.items():
-        if re.match(signature, head, re.DOTALL):
-            file.seek(0)
-            return _by_streams(file, container) or usual
-    return None
+    file.seek(0)
+    return (_by_streams(file, found.demuxer) if found.demuxer else None) or found.kind
 
 
 def kind_by_name(name: str) -> type[Media] | None:
@@ -61,12 +44,12 @@ def read_whole(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _by_streams(file: BinaryIO, container: str) -> type[Media] | None:
+def _by_streams(file: BinaryIO, demuxer: str) -> type[Media] | None:
     import av
 
     try:
         # With the format named, FFmpeg cannot take it for a playlist and open other files.
-        with av.open(file, "r", container, metadata_errors="ignore") as opened:
+        with av.open(file, "r", demuxer, metadata_errors="ignore") as opened:
             cover = av.stream.Disposition.attached_pic
             if any(not stream.disposition & cover for stream in opened.streams.video):
                 return Video

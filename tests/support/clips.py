@@ -80,6 +80,8 @@ def audio_file(channels, rate=16000, format="wav", codec="pcm_f32le"):
     layout = {1: "mono", 2: "stereo", 6: "5.1"}.get(len(channels), f"{len(channels)} channels")
     with av.open(file, "w", format) as container:
         options = {"strict": "experimental"}
+        if codec == "wmav2":  # it has no bit rate of its own
+            options["b"] = "128000"
         stream = container.add_stream(codec, rate, options, layout=layout)
         frame = av.AudioFrame.from_ndarray(channels.T.reshape(1, -1).copy(), "flt", layout)
         frame.sample_rate, frame.pts = rate, 0

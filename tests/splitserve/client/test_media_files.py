@@ -8,7 +8,7 @@ from splitserve import Audio, Image, InvalidRequestError, Video, load_media
 from splitserve.client.documents import kind_of
 from tests.support.calls import data_url
 from tests.support.clips import audio_file, clip, melody
-from tests.support.pictures import drawing, picture
+from tests.support.pictures import drawing, picture, saved
 
 
 def song_with_cover():
@@ -41,6 +41,11 @@ FILES = {
     "mov": (Video, lambda: clip(0, 2, format="mov")),
     "mkv": (Video, lambda: clip(0, 2, format="matroska")),
     "webm": (Video, lambda: clip(0, 2, format="webm", codec="libvpx")),
+    "avi": (Video, lambda: clip(0, 2, format="avi", codec="mpeg4")),
+    "asf": (Video, lambda: clip(0, 2, format="asf", codec="wmv2")),
+    "ts": (Video, lambda: clip(0, 2, format="mpegts")),
+    "m2ts": (Video, lambda: clip(0, 2, format="mpegts", muxing={"mpegts_m2ts_mode": "1"})),
+    "flv, for the server to name": (Video, lambda: clip(0, 2, format="flv")),
     "half an mp4": (Video, lambda: clip(0, 2)[:100]),
     "wav": (Audio, audio("wav", "pcm_s16le")),
     "flac": (Audio, audio("flac", "flac")),
@@ -51,6 +56,11 @@ FILES = {
     "mp4 of sound": (Audio, audio("mp4", "aac")),
     "webm of sound": (Audio, audio("webm", "libopus")),
     "mp4 of sound with a cover": (Audio, song_with_cover),
+    "wma": (Audio, lambda: audio_file(melody(0, 0.5, 48000), 48000, "asf", "wmav2")),
+    "ts of sound": (Audio, audio("mpegts", "aac")),
+    "ico": (Image, lambda: picture(0, format="ICO")),
+    "animated gif": (Image, lambda: saved(drawing(0), "GIF", append_images=[drawing(1)])),
+    "svg, for the server to name": (Image, lambda: b"<svg/>"),
     "heic": (Image, heic),
     "avif": (Image, lambda: picture(0, format="AVIF")),
     "webp": (Image, lambda: picture(0, format="WEBP")),
@@ -67,7 +77,9 @@ def test_the_content_decides_the_kind_whatever_the_name_or_the_declared_type(tmp
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("text", ["", "The free lunch", "#EXTM3U\n#EXTINF:1,\na.mp4", "ID3 tags"])
+@pytest.mark.parametrize(
+    "text", ["", "The free lunch", "#EXTM3U\n#EXTINF:1,\na.mp4", "ID3 tags", "GO\n " * 200]
+)
 def test_text_is_no_media(tmp_path, text, encoding):
     (tmp_path / "a").write_text(text, encoding)
     assert kind_of(tmp_path / "a") is None
