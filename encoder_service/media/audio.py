@@ -10,7 +10,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from encoder_service.media.container import Kind, opened
+from encoder_service.media.container import CONTAINERS, Kind, demuxed, opened
 from splitserve.protocol.errors import InvalidRequestError
 
 Samples = NDArray[np.float32]
@@ -18,10 +18,11 @@ Samples = NDArray[np.float32]
 _PCM = ("u8", "alaw", "mulaw", "s16le", "s24le", "s32le", "f32le", "f64le", "s16be", "s24be")
 _AUDIO = Kind(
     "audio",
-    demuxers=("wav", "flac", "mp3", "ogg", "mov", "matroska", "aac"),
+    demuxers={"wav": "WAV", "flac": "FLAC", "mp3": "MP3", "ogg": "Ogg", "aac": "AAC", **CONTAINERS},
     decoders=(
         *(f"pcm_{coding}" for coding in _PCM),
         *("adpcm_ima_wav", "adpcm_ms", "flac", "alac", "mp3float", "mp2", "aac", "vorbis", "opus"),
+        *("aac_latm", "ac3", "eac3", "wmav1", "wmav2", "wmapro"),
     ),
     formats="WAV, FLAC, MP3, Ogg or M4A",
     codecs="PCM, FLAC, MP3, Vorbis, Opus or AAC",
@@ -47,12 +48,28 @@ def decode_audio(data: bytes, rate: int, longest_s: float) -> Samples:
 
 
 def _decoded(container: Any, stream: Any) -> Iterator[av.AudioFrame]:
-    for packet in container.demux(stream):
-        try:
-            yield from (frame for frame in packet.decode() if frame.samples)
-        except av.InvalidDataError:
-            if container.format.name != "mp3":  # where tags may lie between the frames
-                raise
+    """A broken last frame is dropped: a recorder that is stopped often leaves one."""
+    packet = None
+    try:
+        for packet in demuxed(container, stream):
+            try:
+                yield from (frame for frame in packet.decode() if frame.samples)
+            except av.InvalidDataError:
+                if container.format.name != "mp3":  # where tags may lie between the frames
+                    raise
+    except av.FFmpegError:
+        if packet is None or not _is_last(packet, container, stream):
+            raise
+
+
+def _is_last(packet: Any, container: Any, stream: Any) -> bool:
+    """Whether nothing follows it in the file, or should by the length in the header."""
+    states_length = container.format.name.startswith(("flac", "mov")) and stream.duration
+    if states_length and packet.pts is not None and packet.duration:
+        left = (stream.start_time or 0) + stream.duration - packet.pts
+        if left > 2 * packet.duration:  # headers round, and differ on the encoder's delay
+            return False
+    return not any(later.size for later in demuxed(container, stream))
 
 
 def _within_limits(frames: Iterable[av.AudioFrame], longest_s: float) -> Iterator[av.AudioFrame]:

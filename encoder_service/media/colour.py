@@ -1,49 +1,55 @@
-"""Every depth, colour model and form of transparency, brought to 8-bit RGB on white."""
-
-from collections.abc import Callable
-from functools import partial
+"""Every depth, colour space and form of transparency, brought to 8-bit sRGB."""
 
 import numpy as np
 from PIL import Image
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
+from PIL.TiffImagePlugin import BITSPERSAMPLE, ICCPROFILE, PHOTOMETRIC_INTERPRETATION
 
-_PNG_DEPTH_OFFSET = 24
+from encoder_service.media.profiles import cicp_table, icc_transform
+
 _WHITE_IS_ZERO = 0
 
 
-def rgb_converter(image: Image.Image, data: bytes) -> Callable[[Image.Image], Image.Image]:
-    """A function that converts any crop of the loaded `image`, whose file is `data`."""
-    key = image.info.get("transparency")
-    if image.mode.startswith(("I", "F")):
-        inverted = getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
-        return partial(_from_deep_gray, white=_white_level(image), inverted=inverted, key=key)
-    if image.format == "PNG" and key is not None:
-        # Pillow brings the pixels to 8 bits, but leaves the transparent colour at the file's depth.
-        depth = data[_PNG_DEPTH_OFFSET]
-        if image.mode == "L" and key < 2**depth:
-            key = key * 255 // (2**depth - 1)
-        elif image.mode == "RGB" and depth == 16:
-            key = tuple(value >> 8 for value in key)
-    return partial(_on_white, key=key)
+class SrgbConverter:
+    """Converts any crop of one loaded picture: to RGBA if the picture has transparency, or RGB."""
 
+    def __init__(self, image: Image.Image) -> None:
+        tiff_tags = getattr(image, "tag_v2", {})
+        self._white = _white_level(image) if image.mode.startswith(("I", "F")) else None
+        self._inverted = tiff_tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+        # A TIFF's `info` may still hold the profile of its preview.
+        profile = tiff_tags.get(ICCPROFILE) if tiff_tags else image.info.get("icc_profile")
+        is_gray = Image.getmodebase(image.mode) == "L"
+        mode = "CMYK" if image.mode == "CMYK" else "L" if is_gray else "RGB"
+        self._transform = icc_transform(profile, mode) if profile and image.mode != "LAB" else None
+        nclx = image.info.get("nclx_profile")  # a HEIC's, in place of a profile
+        self._table = nclx and cicp_table(nclx["color_primaries"], nclx["transfer_characteristics"])
 
-def _on_white(image: Image.Image, key: object) -> Image.Image:
-    if key is not None:
-        image.info["transparency"] = key
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    def __call__(self, crop: Image.Image) -> Image.Image:
+        if self._white:
+            crop = self._from_deep_gray(crop, self._white)
+        alpha = None
+        if crop.has_transparency_data:
+            crop = crop.convert("RGBA")
+            alpha = crop.getchannel("A")
+        if self._transform:
+            crop = self._transform.apply(crop.convert(self._transform.input_mode))
+        elif crop.mode != "RGB":
+            crop = crop.convert("RGB")
+        if self._table:
+            crop = crop.filter(self._table)
+        if alpha:
+            crop.putalpha(alpha)
+        return crop
 
-
-def _from_deep_gray(image: Image.Image, white: float, inverted: bool, key: object) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
-    values = np.asarray(image)
-    share = np.nan_to_num(values.astype(np.float32)).clip(0, white) / white
-    gray = np.rint(255 * (1 - share if inverted else share)).astype(np.uint8)
-    if key is not None:
-        gray[values == key] = 255
-    return Image.fromarray(gray).convert("RGB")
+    def _from_deep_gray(self, crop: Image.Image, white: float) -> Image.Image:
+        """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+        values = np.asarray(crop)
+        share = np.nan_to_num(values.astype(np.float32)).clip(0, white) / white
+        levels = np.rint(255 * (1 - share if self._inverted else share))
+        gray = Image.fromarray(levels.astype(np.uint8))
+        if "transparency" in crop.info:
+            gray.putalpha(Image.fromarray(values != crop.info["transparency"]))
+        return gray
 
 
 def _white_level(image: Image.Image) -> float:

@@ -1,8 +1,8 @@
 """Opens video and audio files with FFmpeg, which may read the given bytes and nothing else."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,11 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.file_formats import format_name
 
 MOST_FRAME_PIXELS = 8192 * 4352  # 8K
+# The demuxers of files that hold video, audio or both.
+CONTAINERS = {"mov": "MP4", "matroska": "Matroska", "avi": "AVI", "asf": "ASF", "mpegts": "MPEG-TS"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Kind:
     """
 
     name: str  # FFmpeg's, for the type of stream
-    demuxers: tuple[str, ...]
+    demuxers: Mapping[str, str]  # each with the name that `format_name` gives its files
     decoders: tuple[str, ...]
     formats: str  # in words, as are the codecs
     codecs: str
@@ -54,9 +57,7 @@ def opened(data: bytes, kind: Kind) -> Iterator[tuple[InputContainer, Any]]:
             metadata_errors="ignore",
         )
     except (av.FFmpegError, OSError, ValueError):
-        raise InvalidRequestError(
-            f"The file is not {kind.name}, or is truncated or corrupt; send {kind.formats}."
-        ) from None
+        raise InvalidRequestError(f"{_why_unreadable(data, kind)}; send {kind.formats}.") from None
     with container:
         stream = _first_stream(container, kind)
         stream.codec_context.options = decoding
@@ -66,10 +67,26 @@ def opened(data: bytes, kind: Kind) -> Iterator[tuple[InputContainer, Any]]:
             raise damaged(kind, getattr(error, "strerror", None) or str(error)) from error
 
 
+def demuxed(container: InputContainer, stream: Any) -> Iterator[Any]:
+    """The stream's packets, and then an empty one that drains its decoder."""
+    # After that one, PyAV may trip over a stream that began midway, as MPEG-TS allows.
+    with suppress(IndexError):
+        yield from container.demux(stream)
+
+
 def damaged(kind: Kind, cause: str) -> InvalidRequestError:
     return InvalidRequestError(
         f"The {kind.name} is truncated or corrupt ({cause[:120].rstrip('.')}); send an intact copy."
     )
+
+
+def _why_unreadable(data: bytes, kind: Kind) -> str:
+    name = format_name(data)
+    if name in kind.demuxers.values():
+        return f"The {name} file is truncated or corrupt"
+    if name:
+        return f"The file's format is {name}, which is not read as {kind.name}"
+    return f"The file is not {kind.name}, or is truncated or corrupt"
 
 
 def _first_stream(container: InputContainer, kind: Kind) -> Any:

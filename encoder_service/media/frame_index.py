@@ -1,7 +1,7 @@
 """When each frame of a video is shown, read from its packets without decoding any."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Self
@@ -9,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from encoder_service.media.container import demuxed
 from splitserve.protocol.errors import InvalidRequestError
 
 _MOST_FRAMES = 1_000_000
 _LONGEST_S = 24 * 3600
+_LONGEST_GAP_S = 10  # in MPEG-TS; as in ffmpeg, more means that the clock was set anew
 _ROUNDING_S = 0.002  # Matroska counts in milliseconds
 _EARLY_S = 0.02  # a frame that is this late for a moment still counts as shown at it
 
@@ -38,10 +40,8 @@ class FrameIndex:
         shown, coded, keys = array("q"), array("q"), array("q")
         end = -(2**63)
         for packet in packets:
-            if not packet.size:
+            if not packet.size or packet.pts is None:
                 continue
-            if packet.is_corrupt or packet.pts is None:
-                raise ValueError("a frame is cut short or has no time")
             if len(coded) == _MOST_FRAMES:
                 raise InvalidRequestError(f"The video has over {_MOST_FRAMES:,} frames; cut it up.")
             coded.append(packet.pts)
@@ -76,6 +76,35 @@ class FrameIndex:
             reached = int(self.coded.searchsorted(tick, "right"))
             counts.append(reached - start)
         return counts
+
+
+def timed_packets(container: Any, stream: Any) -> Iterator[Any]:
+    """The stream's packets, on one clock. Raises ValueError for a damaged file."""
+    if container.format.name == "mpegts":
+        return _across_joins(demuxed(container, stream), int(_LONGEST_GAP_S / stream.time_base))
+    return map(_checked, demuxed(container, stream))
+
+
+def _checked(packet: Any) -> Any:
+    if packet.size and (packet.is_corrupt or packet.pts is None):
+        raise ValueError("a frame is cut short or has no time")
+    return packet
+
+
+def _across_joins(packets: Iterable[Any], longest_gap: int) -> Iterator[Any]:
+    """MPEG-TS files are joined end to end. There the clock jumps, and a packet looks corrupt."""
+    shift, last, step = 0, None, 0
+    for packet in packets:
+        if packet.pts is not None and packet.dts is not None:
+            if last is None:
+                step = packet.duration or 1
+            elif 0 <= packet.dts + shift - last <= longest_gap:
+                step = packet.dts + shift - last
+            else:
+                shift = last + step - packet.dts
+            packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+            last = packet.dts
+        yield packet
 
 
 def _rate(frames: int, span_s: Fraction, last_s: Fraction, stated: Fraction | None) -> Fraction:

@@ -1,4 +1,4 @@
-"""A picture as a viewer would show it: upright, with square pixels, in RGB on white."""
+"""A picture as a viewer would show it: upright, with square pixels, in sRGB and opaque."""
 
 import io
 import warnings
@@ -7,17 +7,21 @@ from contextlib import contextmanager
 
 import PIL.features
 import pillow_heif
-from PIL import Image, UnidentifiedImageError
+from PIL import IcoImagePlugin, Image, UnidentifiedImageError
 from PIL.Image import Resampling, Transpose
 
-from encoder_service.media import headers
-from encoder_service.media.colour import rgb_converter
+from encoder_service.media import headers, png
+from encoder_service.media.background import contrasting_background, flattened
+from encoder_service.media.colour import SrgbConverter
+from encoder_service.media.cut_short import ended_jpeg
 from splitserve.protocol.errors import InvalidRequestError
+from splitserve.protocol.file_formats import format_name
 
 Size = tuple[int, int]  # width, height
 
 # Never all that Pillow reads: some of its plugins start other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
+_PLUGINS = ("JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "ICO", "AVIF", "HEIC", "JPEG 2000", "PNM")
 _LONGEST_SIDE = 1_000_000  # resizing takes memory by the side's length, whatever the area
 _BAND_PIXELS = 1 << 22
 _TURNS = {  # by EXIF orientation
@@ -55,11 +59,11 @@ class Picture:
         # Some plugins allocate while they open, so Pillow's own guard stays on, above our limit.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
         with self._refusing_faults():
-            self._image = image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            self._image = image = _open(data)
             if image.format == "TIFF":
                 headers.seek_only_page(image)
             self._check_size()
-            self._orientation = headers.orientation(image, data)
+            self._orientation = headers.orientation(image)
             self._upright = self._turned(headers.stored_size(image))
             self.size = self._turned(headers.size_in_square_pixels(image))
 
@@ -80,20 +84,41 @@ class Picture:
 
     def _bands(self) -> Iterator[tuple[int, Image.Image]]:
         """Strips of the upright RGB picture, each with the row that it begins at."""
+        self._load()
+        to_srgb = SrgbConverter(self._image)
+        background = None
+        if self._image.has_transparency_data:
+            background = contrasting_background(to_srgb(crop) for _, crop in self._crops())
+        for top, crop in self._crops():
+            band = to_srgb(crop)
+            yield top, flattened(band, background) if background else band
+
+    def _load(self) -> None:
+        try:
+            self._image.load()
+        except OSError:
+            if self._image.format not in ("JPEG", "MPO"):
+                raise
+            self._image.close()
+            if not (ended := ended_jpeg(self._data)):
+                raise
+            self._image = _open(ended)
+            self._image.load()
+
+    def _crops(self) -> Iterator[tuple[int, Image.Image]]:
+        """The same strips, in the file's own colours."""
         image, (width, height) = self._image, self._upright
-        image.load()
         orientation = 1 if image.format == "TIFF" else self._orientation  # Pillow turned it
         if image.size != ((height, width) if orientation in _SIDEWAYS else (width, height)):
             raise ValueError("its size is not the one in its header")
-        to_rgb = rgb_converter(image, self._data)
         rows = _BAND_PIXELS // width
         for top in range(0, height, rows):
             start, end = top, min(top + rows, height)
             if orientation in _BACKWARDS:
                 start, end = height - end, height - start
             box = (start, 0, end, width) if orientation in _SIDEWAYS else (0, start, width, end)
-            band = to_rgb(image.crop(box))
-            yield top, band.transpose(_TURNS[orientation]) if orientation in _TURNS else band
+            crop = image.crop(box)
+            yield top, crop.transpose(_TURNS[orientation]) if orientation in _TURNS else crop
 
     def _turned(self, size: Size) -> Size:
         return (size[1], size[0]) if self._orientation in _SIDEWAYS else size
@@ -135,12 +160,31 @@ class Picture:
             ) from error
 
 
+def _open(data: bytes) -> Image.Image:
+    if data.startswith(png.SIGNATURE):
+        return png.open_png(data)
+    if format_name(data) == "ICO":
+        return _largest_icon(data)
+    return Image.open(io.BytesIO(data), formats=_PLUGINS)
+
+
+def _largest_icon(data: bytes) -> Image.Image:
+    """Pillow's plugin takes the fewest colours, and decodes a PNG before its size is checked."""
+    icons = IcoImagePlugin.IcoFile(io.BytesIO(data))
+    best = max(icons.entry, key=lambda icon: (icon.square, icon.color_depth))
+    if data.startswith(png.SIGNATURE, best.offset):
+        return png.open_png(data[best.offset :])
+    return icons.frame(icons.entry.index(best))
+
+
 def _why_unreadable(data: bytes) -> str:
     if not data:
         return "The file is empty; send a picture's bytes."
-    if b"%PDF-" in data[:1024]:
+    name, wanted = format_name(data), f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
+    if name == "PDF":
         return f"The file is a PDF, not a picture; {headers.SPLIT_INTO_PAGES}."
-    return (
-        "The file is not a picture, or its header is corrupt; send JPEG, PNG, WebP, GIF, TIFF, "
-        "BMP, AVIF, HEIC, JPEG 2000 or PNM."
-    )
+    if name in _FORMATS:
+        return f"The {name} file's header is corrupt or of a rare variant; save it again."
+    if name:
+        return f"The file's format is {name}, which is not read as a picture; send {wanted}."
+    return f"The file is not a picture, or its header is corrupt; send {wanted}."

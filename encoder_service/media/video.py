@@ -1,21 +1,24 @@
-"""A video's frames as a player would show them: upright, in RGB, and one at a time."""
+"""A video's frames as a player would show them: upright, in sRGB, and one at a time."""
 
 import struct
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from fractions import Fraction
-from itertools import chain, groupby
+from itertools import chain, groupby, tee
 from typing import Annotated, Any
 
 import av
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from msgspec import Meta
 from PIL import Image
 from PIL.Image import Transpose
 
-from encoder_service.media.container import MOST_FRAME_PIXELS, Kind, opened
-from encoder_service.media.frame_index import FrameIndex
+from encoder_service.media.background import contrasting_background, flattened
+from encoder_service.media.container import CONTAINERS, MOST_FRAME_PIXELS, Kind, opened
+from encoder_service.media.cut_short import gif_is_cut_short
+from encoder_service.media.frame_index import FrameIndex, Ticks, timed_packets
 from encoder_service.media.picture import Size
+from encoder_service.media.profiles import cicp_table
 from splitserve.protocol.errors import InvalidRequestError
 
 # What a request or a processor may ask for.
@@ -24,18 +27,21 @@ FrameCount = Annotated[int, Meta(ge=1, le=999)]
 
 _VIDEO = Kind(
     "video",
-    demuxers=("mov", "matroska"),
+    demuxers={**CONTAINERS, "gif": "GIF"},
     decoders=(
         *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "h263"),
-        *("mjpeg", "prores", "ffv1"),
+        *("mjpeg", "prores", "ffv1", "gif", "mpeg1video", "dvvideo", "huffyuv", "rawvideo"),
+        *("msmpeg4v2", "msmpeg4", "wmv1", "wmv2", "wmv3", "vc1"),
     ),
-    formats="MP4, MOV, WebM or MKV",
+    formats="MP4, MOV, WebM, MKV, AVI, ASF, MPEG-TS or GIF",
     codecs="H.264, HEVC, VP9 or AV1",
 )
 # A small file can hold a great many large frames. These are 66,000 and 8,000 frames of 1080p.
 _MOST_PIXELS_DECODED = 2**37
 _MOST_PIXELS_FOR_A_FRAME = 2**34
 _MOST_STRETCH = 4  # of a pixel; more is a writer's mistake
+# The scaler's quick path is a few levels off, which a change of colour space would magnify.
+_PRECISE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class VideoReader:
@@ -50,9 +56,10 @@ class VideoReader:
             self._check_size(stream.codec_context)
             if not stream.time_base or stream.time_base < 0:
                 raise ValueError("it has no clock")
-            timeline = FrameIndex.read(
-                container.demux(stream), stream.time_base, stream.average_rate
-            )
+            if container.format.name == "gif" and gif_is_cut_short(data):
+                raise ValueError("a frame is cut short")
+            packets = timed_packets(container, stream)
+            timeline = FrameIndex.read(packets, stream.time_base, stream.average_rate)
             stretch = stream.sample_aspect_ratio or Fraction(1)
             self._timeline, self._pixels = timeline, max(stream.width * stream.height, 1)
         self.frame_count, self.fps = len(timeline.shown), float(timeline.rate)
@@ -77,13 +84,7 @@ class VideoReader:
         converter = VideoReformatter()
         with closing(self._decode(indices)) as frames:
             for frame in frames:
-                try:
-                    rgb = converter.reformat(frame, format="rgb24", threads=1)
-                except av.FFmpegError:
-                    raise InvalidRequestError(
-                        f"The video's colours cannot be read; convert it to {_VIDEO.codecs} in YUV."
-                    ) from None
-                image = Image.fromarray(rgb.to_ndarray())
+                image = _in_srgb(frame, converter)
                 for turn in self._turns:
                     image = image.transpose(turn)
                 yield image
@@ -91,16 +92,10 @@ class VideoReader:
     def _decode(self, indices: Sequence[int]) -> Generator[av.VideoFrame, None, None]:
         """Each frame is decoded from the key frame before it, whichever others are asked for."""
         timeline, in_all = self._timeline, 0
-        with opened(self._data, _VIDEO) as (container, stream), ExitStack() as spares:
+        with opened(self._data, _VIDEO) as (container, stream):
+            playhead = _Playhead(container, stream, timeline.coded)
             for key, ticks in groupby(map(timeline.tick_of, indices), timeline.key_before):
-                packets = _seek(container, stream, key)
-                if packets is None:  # the index is wrong or missing, so read from the start
-                    spares.close()
-                    spare, its_stream = spares.enter_context(opened(self._data, _VIDEO))
-                    packets = _from_key(spare.demux(its_stream), key) or iter(())
-                # Packets that lead a key frame need the frames before it, and none needs them.
-                own = (packet for packet in packets if packet.pts is None or packet.pts >= key)
-                decoded, frame = (frame for packet in own for frame in packet.decode()), None
+                decoded, frame = playhead.frames_from(key), None
                 for tick in ticks:
                     for_this = 0
                     while (frame is None or (frame.pts or 0) < tick) and (
@@ -123,6 +118,34 @@ class VideoReader:
             )
 
 
+class _Playhead:
+    """Moves forward by skipping packets, which costs little and needs no index in the file."""
+
+    def __init__(self, container: Any, stream: Any, coded: Ticks) -> None:
+        self._packets = timed_packets(container, stream)
+        self._codec, self._coded = stream.codec_context, coded
+        # These store only when a frame is decoded. For older codecs, FFmpeg works out the rest.
+        is_untimed = container.format.name in ("avi", "asf")
+        self._renumbers = is_untimed and self._codec.name in ("h264", "hevc")
+
+    def frames_from(self, key: int) -> Iterator[av.VideoFrame]:
+        """From that key frame on, in the order in which they are shown."""
+        first = next((p for p in self._packets if p.is_keyframe and p.pts == key), None)
+        if first is None:
+            raise ValueError("its key frames are out of order")
+        self._packets, following = tee(self._packets)  # decoding may pass the next key frame
+        self._codec.flush_buffers()
+        # Packets that lead a key frame need the frames before it, and none needs them.
+        own = (p for p in chain([first], following) if p.pts is None or p.pts >= key)
+        frames = (frame for packet in own for frame in packet.decode())
+        if not self._renumbers:
+            yield from frames
+            return
+        for tick, frame in zip(self._coded[self._coded >= key], frames, strict=False):
+            frame.pts = int(tick)
+            yield frame
+
+
 def _check_decoded(pixels_in_all: int, pixels_for_a_frame: int) -> None:
     if pixels_in_all > _MOST_PIXELS_DECODED or pixels_for_a_frame > _MOST_PIXELS_FOR_A_FRAME:
         raise InvalidRequestError(
@@ -131,20 +154,24 @@ def _check_decoded(pixels_in_all: int, pixels_for_a_frame: int) -> None:
         )
 
 
-def _seek(container: Any, stream: Any, key: int) -> Iterator[Any] | None:
+def _in_srgb(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+    table = cicp_table(frame.color_primaries, frame.color_trc)
+    has_alpha = any(component.is_alpha for component in frame.format.components)
     try:
-        container.seek(key, stream=stream)
+        converted = converter.reformat(
+            frame,
+            format="rgba" if has_alpha else "rgb24",
+            interpolation=_PRECISE if table else None,
+            threads=1,
+        )
     except av.FFmpegError:
-        return None
-    return _from_key(container.demux(stream), key)
-
-
-def _from_key(packets: Iterator[Any], key: int) -> Iterator[Any] | None:
-    """The packets from that key frame on, or None if they begin after it."""
-    for packet in packets:
-        if packet.is_keyframe and packet.pts is not None and packet.pts >= key:
-            return chain([packet], packets) if packet.pts == key else None
-    return None
+        raise InvalidRequestError(
+            f"The video's colours cannot be read; convert it to {_VIDEO.codecs} in YUV."
+        ) from None
+    image = Image.fromarray(converted.to_ndarray())
+    if table:
+        image = image.filter(table)
+    return flattened(image, contrasting_background([image])) if has_alpha else image
 
 
 def _turns(frame: av.VideoFrame) -> list[Transpose]:

@@ -1,5 +1,6 @@
 import io
 import random
+import re
 import struct
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, ImageColor, PngImagePlugin, TiffImagePlugin
 from PIL.Image import Resampling, Transpose
 
 from encoder_service.media import picture as module
@@ -176,10 +177,104 @@ def test_transparency_in_a_palette_is_flattened_on_white(format, transparency):
         (16, 2, bytes([1, 5, 2, 6, 3, 7, *[9] * 6]), [0x0105, 0x0206, 0x0307], 9),
     ],
 )
-def test_a_pngs_transparent_colour_is_white_at_every_depth(depth, colour_type, row, key, second):
+def test_a_pngs_transparent_colour_counts_at_every_depth(depth, colour_type, row, key, second):
     transparent = chunk(b"tRNS", struct.pack(f">{len(key)}H", *key))
     data = png((2, 1), depth, colour_type, [row], transparent)
-    assert read(data).tolist() == [[[255] * 3, [second] * 3]]
+    background = 0 if second == 255 else 255
+    assert read(data).tolist() == [[[background] * 3, [second] * 3]]
+
+
+def lettering(*inks, opacity=255):
+    """A bar of each ink, with soft edges, on transparent white."""
+    image = Image.new("RGBA", (12 * len(inks), 12), (255, 255, 255, 0))
+    for index, ink in enumerate(inks):
+        for margin, alpha in ((2, opacity // 3), (3, opacity)):
+            box = (12 * index + margin, margin, 12 * index + 12 - margin, 12 - margin)
+            image.paste((*ImageColor.getrgb(ink), alpha), box)
+    return image
+
+
+def outlined_white():
+    image = lettering("black")
+    image.paste("white", (4, 4, 8, 8))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "background"),
+    [
+        (lettering("black", "red"), "white"),
+        (outlined_white(), "white"),
+        (lettering("white"), "black"),
+        (lettering("white", opacity=60), "black"),
+        (lettering("ivory", "red", "green"), "black"),
+        (lettering("white", "black"), "gray"),
+        (lettering("white", opacity=0), "white"),
+    ],
+)
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
+def test_what_would_vanish_on_white_gets_another_background(image, background, format):
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
+    assert_reads_as(saved(image, format, **OPTIONS[format]), expected)
+
+
+def test_all_bands_get_one_background(monkeypatch):
+    image = lettering("white", "black").transpose(Transpose.TRANSPOSE)
+    whole = read(saved(image))
+    monkeypatch.setattr(module, "_BAND_PIXELS", 12 * 12)
+    assert np.array_equal(read(saved(image)), whole)
+
+
+@pytest.mark.parametrize("stored_as", ["png", "bmp"])
+def test_an_icon_is_its_largest_picture(stored_as):
+    image = lettering("white", "red").resize((48, 48))
+    data = saved(image, "ICO", sizes=[(16, 16), (48, 48), (32, 32)], bitmap_format=stored_as)
+    assert np.array_equal(read(data), read(saved(image)))
+    with pytest.raises(InvalidRequestError, match="corrupt"):
+        read(data[:-500])
+
+
+def icon(*pictures):
+    """An ICO of PNGs that each claim 16 x 16 pixels, and so many bits."""
+    data, offset = struct.pack("<3H", 0, 1, len(pictures)), 6 + 16 * len(pictures)
+    for bits, file in pictures:
+        data += struct.pack("<4B2H2I", 16, 16, 0, 0, 1, bits, len(file), offset)
+        offset += len(file)
+    return data + b"".join(file for _, file in pictures)
+
+
+def test_of_two_icons_of_one_size_the_one_with_more_colours_counts():
+    assert_reads_as(icon((8, saved(GRAY)), (32, saved(PHOTO))), PHOTO)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "repeats"),
+    [("XML:com.adobe.xmp", 2**19), ("XML:com.adobe.xmp", 2**23), ("workflow", 2**23)],
+)
+def test_long_metadata_does_not_keep_a_png_from_being_read(keyword, repeats):
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt(keyword, "<i/>" * repeats, zip=True)
+    assert_reads_as(saved(stored(PHOTO, 6), pnginfo=text, exif=exif(6)), PHOTO)
+
+
+def test_an_orientation_is_found_in_long_metadata():
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "<i/>" * 2**19 + '<x tiff:Orientation="6"/>', zip=True)
+    assert_reads_as(saved(stored(PHOTO, 6), pnginfo=text), PHOTO)
+
+
+def test_a_pngs_metadata_is_inflated_once_however_often_it_repeats(monkeypatch):
+    inflated = []
+    monkeypatch.setattr(PngImagePlugin, "_safe_zlib_decompress", lambda s: inflated.append(s) or s)
+    chunks = [chunk(kind, b"a\0\0" + zlib.compress(bytes(99))) for kind in (b"iCCP", b"zTXt")]
+    assert read(png((1, 1), 8, 0, [b"\7"], *chunks * 100)).tolist() == [[[7, 7, 7]]]
+    assert len(inflated) == 1
+
+
+def test_a_jpeg_may_have_megabytes_of_metadata():
+    data = saved(PHOTO, "JPEG")
+    padded = data[:2] + (b"\xff\xe1\xff\xff" + bytes(65533)) * 40 + data[2:]
+    assert np.array_equal(read(padded), read(data))
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP", "PPM"])
@@ -277,12 +372,14 @@ def test_a_tiff_with_a_preview_is_one_page():
     [
         (saved(PHOTO, "PDF"), "is a PDF.*splitserve batch"),
         (saved(PHOTO, "TIFF", save_all=True, append_images=[GRAY]), "multi-page TIFF"),
-        (saved(PHOTO, "EPS"), "not a picture"),
-        (b"<svg/>", "not a picture"),
+        (saved(PHOTO, "EPS"), "format is PostScript, which is not read as a picture; send JPEG"),
+        (b"<svg/>", "format is SVG, which is not read"),
+        (b"Hello", "not a picture"),
+        (icon((32, png((1001, 1000), 8, 0, []))), "1001 x 1000"),
         (b"", "empty"),
         (png((1001, 1000), 8, 0, []), "1001 x 1000 .* 1,000,000.*--max-image-pixels"),
     ],
-    ids=["pdf", "pages", "eps", "svg", "empty", "large"],
+    ids=["pdf", "pages", "eps", "svg", "text", "icon", "empty", "large"],
 )
 def test_what_is_not_one_picture_is_refused_by_name_from_its_header(data, message):
     with pytest.raises(InvalidRequestError, match=message):
@@ -300,6 +397,42 @@ def test_a_truncated_file_is_refused(format):
     for kept in (0.01, 0.3, 0.6, 0.95):
         with pytest.raises(InvalidRequestError, match="corrupt"):
             read(data[: int(len(data) * kept)])
+
+
+JPEGS = {
+    "baseline": {},
+    "optimised": {"optimize": True},
+    "progressive": {"progressive": True},
+    "restarts": {"restart_marker_blocks": 1},
+    "progressive with restarts": {"progressive": True, "restart_marker_rows": 1},
+    "with a thumbnail": {"comment": saved(GRAY, "JPEG"), "exif": exif(6)},
+}
+
+
+@pytest.mark.parametrize("scene", [PHOTO, GRAY], ids=["colour", "gray"])
+@pytest.mark.parametrize("kind", JPEGS)
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(kind, scene):
+    data = saved(scene, "JPEG", **JPEGS[kind])
+    for missing in (1, 2):
+        assert np.array_equal(read(data[:-missing]), read(data))
+    before_markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", data)]
+    cuts, refused = [*range(len(data) - 16, len(data) - 2), *before_markers[-12:]], 0
+    for kept in cuts:
+        try:  # the last few bits may bear on no pixel
+            assert np.array_equal(read(data[:kept]), read(data))
+        except InvalidRequestError as error:
+            refused += "truncated or corrupt" in str(error)
+    assert refused >= len(cuts) - 1
+
+
+def test_a_png_may_lack_its_end_chunk_but_not_a_chunk_of_pixels():
+    large = drawing(1, (300, 300))
+    data = saved(large)
+    assert data.count(b"IDAT") > 1
+    for missing in (4, 12):
+        assert_reads_as(data[:-missing], large)
+    with pytest.raises(InvalidRequestError, match="truncated"):
+        read(data[: data.rindex(b"IDAT") - 4])
 
 
 def test_a_png_with_a_flipped_bit_is_refused():

@@ -13,7 +13,7 @@ from encoder_service.media import frame_index, video
 from encoder_service.media.video import VideoReader
 from splitserve.protocol.errors import InvalidRequestError
 from tests.support.clips import looped, sound, video_file
-from tests.support.pictures import drawing, picture
+from tests.support.pictures import drawing, picture, saved
 
 FRAMES = 40
 
@@ -48,6 +48,16 @@ KINDS = {
     "webm": {"format": "webm", "codec": "libvpx-vp9"},
     "webm in av1": {"format": "webm", "codec": "libsvtav1", "crf": "4", "svtav1-params": "lp=1"},
     "webm from a recorder": {"format": "webm", "codec": "libvpx", "muxing": {"live": "1"}},
+    "avi": {"format": "avi", "codec": "mpeg4", "bf": "2", "qmax": "1", "qmin": "1"},
+    "avi in h.264": {"format": "avi"},
+    "avi in motion jpeg": {"format": "avi", "codec": "mjpeg", "pixels": "yuvj420p", "qmax": "2"},
+    "avi uncompressed": {"format": "avi", "codec": "rawvideo", "pixels": "bgr24"},
+    "asf": {"format": "asf", "codec": "wmv2", "g": "1", "qmax": "2"},
+    "asf in h.264": {"format": "asf"},
+    "ts": {"format": "mpegts"},
+    "ts with open groups": {"format": "mpegts", "x264-params": "open-gop=1:bframes=3:b-adapt=0"},
+    "ts in hevc": {"format": "mpegts", "codec": "libx265"},
+    "ts of a camcorder": {"format": "mpegts", "muxing": {"mpegts_m2ts_mode": "1"}},
 }
 
 
@@ -73,10 +83,41 @@ def test_frames_far_apart_are_reached_without_decoding_those_between(monkeypatch
         list(clip.frames([11, 3000 + 11]))
 
 
-def test_a_wrong_index_is_made_up_for_by_reading_from_the_start(monkeypatch):
-    clip = opened(counting())
-    monkeypatch.setattr(video, "_seek", lambda *_: None)
-    assert numbers(clip.frames([2, 14, 30])) == [2, 14, 30]
+@pytest.mark.parametrize("restart_ms", [0, 2000, 3_600_000])
+def test_transport_streams_joined_end_to_end_play_on(restart_ms):
+    def part(first, start_ms):
+        frames = [numbered(first + index) for index in range(20)]
+        times_ms = range(start_ms, start_ms + 2000, 100)
+        return video_file(frames, 10, "mpegts", times_ms=times_ms, bf="0")
+
+    clip = opened(part(0, 0) + part(20, restart_ms))
+    assert (clip.frame_count, clip.fps) == (FRAMES, 10)
+    assert numbers(clip.frames(range(FRAMES))) == list(range(FRAMES))
+
+
+def test_a_transport_stream_that_begins_midway_starts_at_its_next_key_frame():
+    data = counting(format="mpegts")
+    clip = opened(data[len(data) // 6 :])
+    assert (clip.frame_count, numbers(clip.frames([0, 27]))) == (28, [12, 39])
+
+
+def gif(images, **options):
+    return saved(images[0], "GIF", save_all=True, append_images=images[1:], **options)
+
+
+def test_a_gif_plays_at_its_own_delays_with_or_without_its_end_marker():
+    data = gif([numbered(index) for index in range(4)], duration=[100, 100, 100, 500], loop=0)
+    for clip in map(opened, (data, data[:-1], data + b"\r\n")):
+        assert (clip.duration_s, numbers(clip.frames(range(4)))) == (0.8, [0, 2, 3, 3])
+
+
+@pytest.mark.parametrize(("ink", "background"), [(255, 0), (0, 255)])
+def test_transparent_frames_get_a_background_that_shows_them(ink, background):
+    images = [Image.new("RGBA", (16, 16)) for _ in range(2)]
+    for index, image in enumerate(images):
+        image.paste((ink, ink, ink, 255), (4, 4, 8 + index, 8))
+    [frame] = opened(gif(images, duration=100, disposal=2)).frames([1])
+    assert [frame.getpixel(at) for at in ((0, 0), (5, 5))] == [(background,) * 3, (ink,) * 3]
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
@@ -128,9 +169,10 @@ def cut_short():
     ("make", "message"),
     [
         (lambda: b"", "not video"),
-        (lambda: picture(1), "not video"),
-        (lambda: sound(1), "not video"),
-        (lambda: counting(format="avi", codec="mpeg4"), "send MP4, MOV, WebM or MKV"),
+        (lambda: picture(1), "format is PNG, which is not read as video"),
+        (lambda: sound(1), "format is WAV"),
+        (lambda: counting(format="flv"), "format is FLV, .*; send MP4, MOV, WebM"),
+        (lambda: gif([drawing(1), drawing(2)])[:-20], "a frame is cut short"),
         (lambda: counting(format="mov", codec="qtrle", pixels="rgb24"), "is in qtrle; convert"),
         (lambda: counting()[:900], "truncated or corrupt"),
         (cut_short, "truncated or corrupt"),
@@ -157,7 +199,8 @@ def test_what_a_small_file_can_cost_is_bounded(monkeypatch):
 
 def test_damage_anywhere_gives_frames_or_a_refusal():
     random, outcomes = np.random.default_rng(0), set()
-    for data in (counting(), counting(format="webm", codec="libvpx-vp9")):
+    clips = [counting(**KINDS[kind]) for kind in ("mp4", "webm", "avi in h.264", "asf", "ts")]
+    for data in (*clips, gif([numbered(index) for index in range(9)])):
         for _ in range(60):
             damaged = np.frombuffer(data, np.uint8).copy()
             damaged[random.integers(len(data), size=4)] = random.integers(256, size=4)

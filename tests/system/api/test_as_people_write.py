@@ -3,7 +3,7 @@ import base64
 import PIL.Image
 import pytest
 
-from tests.support.calls import bits, chat_body, image_part, user
+from tests.support.calls import CHAT, bits, chat_body, image_part, refusal, user
 from tests.support.pictures import drawing, picture, saved
 
 
@@ -41,6 +41,19 @@ def test_the_same_picture_twice_is_the_same_as_two_files_of_it(http):
     png, bmp = picture(1), picture(1, format="BMP")
     assert bits(http, chat_body(png, png, "?")) == bits(http, chat_body(png, bmp, "?"))
     assert bits(http, chat_body(png, png, "?")) != bits(http, chat_body(png, picture(2), "?"))
+
+
+def test_an_icon_and_a_jpeg_with_no_end_marker_are_their_pictures(http):
+    def answer(data):
+        return bits(http, chat_body(data, "What?"))
+
+    square, jpeg = drawing(1, (64, 64)), picture(1, format="JPEG")
+    assert answer(saved(square, "ICO")) == answer(saved(square))
+    assert answer(jpeg[:-2]) == answer(jpeg) != answer(saved(square))
+
+
+def test_a_format_that_is_not_read_is_refused_by_its_name(http):
+    assert "SVG" in refusal(http.post(CHAT, json=chat_body(b"<svg/>", "What?")))
 
 
 def test_a_picture_in_an_earlier_turn_counts(http):
