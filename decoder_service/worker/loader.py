@@ -25,7 +25,8 @@ class BlockLoader:
         self._mapping = None
         self.most_bytes = 0  # that it holds: every item's blocks are held for as long as it is here
         if segment is not None:
-            self._mapping = Mapping.attach(segment, read_only=True)
+            # A rank only reads, but not every GPU's driver can pin pages that are mapped so.
+            self._mapping = Mapping.attach(segment, read_only=device.place.type == "cpu")
             self._mapping.pin(device.pin)
             self.most_bytes = self._mapping.geometry.size
 

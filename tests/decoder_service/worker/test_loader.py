@@ -104,3 +104,12 @@ def test_every_first_stage_rank_loads_and_rows_stand_in_for_their_tokens(tiny, m
         [sample] = running.result().samples
     assert sample.digests == text.samples[0][2] != blank.samples[0][2]
     assert len(readers) == len(set(readers)) == 2
+
+
+@pytest.mark.parametrize(("place", "read_only"), [("cpu", True), ("cuda:0", False)])
+def test_a_gpu_is_given_a_mapping_that_any_driver_can_pin(place, read_only):
+    device, seen = CpuDevice(), []
+    device.place = torch.device(place)
+    device.pin = lambda pages: seen.append(pages.readonly)
+    with region_of() as region, loader_of(region, device=device):
+        assert seen == [read_only]
