@@ -1,9 +1,11 @@
 """The device: one interface, and an implementation for it chosen at run time."""
 
+import logging
 import re
 
 import torch
 
+from shared.device import nvidia
 from shared.device.cpu import CpuDevice
 from shared.device.cuda import CudaDevice
 from shared.device.interface import Copy, Device, Event, Memory, MemoryUsage
@@ -22,6 +24,8 @@ __all__ = [
     "resolve",
 ]
 
+log = logging.getLogger(__name__)
+
 
 def resolve(name: str, rank: int = 0) -> torch.device:
     """Where `--device name` puts a rank: on the GPUs from the named one on, and round again."""
@@ -33,11 +37,16 @@ def resolve(name: str, rank: int = 0) -> torch.device:
     if first < gpus:
         return torch.device("cuda", first + rank % (gpus - first))
     if name == "auto":
+        if rank == 0 and nvidia.gpu_expected():
+            log.warning(
+                "Running on the CPU. The GPU cannot be used, because %s. "
+                "To run on the CPU without this warning, pass --device cpu.",
+                nvidia.why_no_gpu(),
+            )
         return torch.device("cpu")
     if gpus:
         raise StartupError(f"There is no device {name}; the last GPU here is cuda:{gpus - 1}.")
-    cause = "it finds no GPU" if torch.version.cuda else "this build has no CUDA"
-    raise StartupError(f"torch cannot use {name}, because {cause}; use the device cpu.")
+    raise StartupError(f"Cannot use {name}, because {nvidia.why_no_gpu()}. Or use the device cpu.")
 
 
 def open_device(place: torch.device) -> Device:

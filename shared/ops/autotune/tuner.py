@@ -8,6 +8,7 @@ from contextlib import closing
 import torch
 
 from shared.device import Device
+from shared.device.nvidia import driver_cuda
 from shared.ops.autotune.cache import ResultCache
 from shared.ops.autotune.child import ChildLostError, TrialProcess
 from shared.ops.autotune.trial import PLAIN, Trial
@@ -28,7 +29,7 @@ def autotune(
     the device's lock shared, so never call it from inside `Device.measure`.
     """
     deadline = time.monotonic() + budget_s
-    cache = ResultCache(device.kind, ops.name, ops.build)
+    cache = ResultCache(device.kind, str(driver_cuda()), ops.name, ops.build)
     results = {trial: result for trial in trials if (result := cache.read(trial))}
     if len(results) == len(set(trials)):
         return tuple(results[trial] for trial in trials)
