@@ -5,8 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-import torch
-
 from shared.device import Device
 from shared.device.nvidia import driver_cuda
 from shared.ops.autotune.cache import ResultCache
@@ -18,6 +16,7 @@ from splitserve.protocol.records import AutotuneResult, DroppedCandidate
 log = logging.getLogger(__name__)
 
 _OUT_OF_TIME = "was not tried in time"
+_TURN_S = 0.05  # between trials, in which a process that waits to measure its memory takes the lock
 
 
 def autotune(
@@ -35,12 +34,14 @@ def autotune(
         return tuple(results[trial] for trial in trials)
 
     log.info("Autotuning for %s, which takes up to %.0f s, once.", device.kind, budget_s)
-    tuner = _Tuner(device.place, deadline, candidate_s)
-    with cache.locked(trials, budget_s), device.loading(), closing(tuner):
+    tuner = _Tuner(device, deadline, candidate_s)
+    with cache.locked(trials, budget_s), closing(tuner):
         in_time = time.monotonic() < deadline  # or else the time went on waiting for another
         for done, trial in enumerate(trials, 1):
             if (result := cache.read(trial)) is None:
-                result, lasting = tuner.run(trial)
+                time.sleep(_TURN_S)
+                with device.loading():  # the child allocates, and rests in between
+                    result, lasting = tuner.run(trial)
                 if lasting and in_time:
                     cache.write(trial, result)
             results[trial] = result
@@ -56,14 +57,15 @@ class _PlainFormError(Exception):
 
 
 class _Tuner:
-    def __init__(self, place: torch.device, deadline: float, candidate_s: float) -> None:
-        self._place, self._deadline, self._candidate_s = place, deadline, candidate_s
+    def __init__(self, device: Device, deadline: float, candidate_s: float) -> None:
+        self._device, self._deadline, self._candidate_s = device, deadline, candidate_s
         self._child: TrialProcess | None = None
         self._fatal: dict[str, str] = {}  # forms that cost a child, and get no second one
 
     def close(self) -> None:
         if self._child is not None:
-            self._child.close()
+            with self._device.loading():
+                self._child.close()
 
     def run(self, trial: Trial) -> tuple[AutotuneResult, bool]:
         """The result, and whether it holds for later starts too."""
@@ -100,7 +102,7 @@ class _Tuner:
             return self._fatal[name]
         if (left_s := self._deadline - time.monotonic()) <= 0:
             return _OUT_OF_TIME
-        self._child = self._child or TrialProcess(self._place)
+        self._child = self._child or TrialProcess(self._device.place)
         try:
             return self._child.measure(trial, name, min(limit_s, left_s))
         except ChildLostError as error:

@@ -1,5 +1,6 @@
 """Candidates are proved in a child process, and whatever they do there, the caller goes on."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from shared.device import open_device
+from shared.device.lock import DeviceLock
 from shared.ops import load_ops
 from shared.ops.autotune import PLAIN, autotune, tuner
 from tests.support.planted_candidates import REASONS, PlantedTrial
@@ -100,3 +102,32 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache, caplog):
     cache.write_text("a file where the folder should be")
     assert tune(PlantedTrial(), budget_s=0.1)[0].kept == PLAIN
     assert "set SPLITSERVE_CACHE_DIR" in caplog.text
+
+
+def test_a_process_that_measures_its_memory_need_not_wait_for_all_the_trials(monkeypatch, tmp_path):
+    """Or the encoder's minute and the decoder's would come one after the other."""
+    device, lock = open_device(CPU), DeviceLock("test", tmp_path)
+    begun, measured, seen = threading.Event(), threading.Event(), []
+
+    class Child:
+        def __init__(self, place):
+            begun.set()
+
+        def measure(self, trial, name, timeout_s):
+            seen.append(measured.wait(0.1))
+            return 1.0
+
+        def close(self):
+            pass
+
+    def measure():
+        begun.wait(60)
+        with lock.exclusive():
+            measured.set()
+
+    monkeypatch.setattr(tuner, "TrialProcess", Child)
+    device.loading = lock.shared
+    with ThreadPoolExecutor(1) as other:
+        other.submit(measure)
+        autotune(device, load_ops(CPU), [PlantedTrial((str(i),)) for i in range(20)], 60)
+    assert not seen[0] and seen[-1]

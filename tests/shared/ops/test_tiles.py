@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def launches(ops, monkeypatch):
     """The name, grid and constants of each."""
     if ops.name != "triton":
@@ -70,7 +70,7 @@ def test_splits_follow_the_context_however_long_it_may_be(ops, launches, window)
 
 
 @pytest.fixture
-def tune(ops, launches, monkeypatch, tmp_path):
+def tune(ops, monkeypatch, tmp_path):
     """In the interpreter the trials are small, and run in this process, where it is set up."""
     from shared.ops.gpu import trials
 
