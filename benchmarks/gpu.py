@@ -33,8 +33,12 @@ from tests.support.servers import serve
 from tests.support.sized_models import SIZES, TINY, save_sized
 
 SAMPLED = {
-    "temperature": 0.8, "top_p": 0.9, "logprobs": 5,
-    "presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1,
+    "temperature": 0.8,
+    "top_p": 0.9,
+    "logprobs": 5,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.5,
+    "repetition_penalty": 1.1,
 }
 
 

@@ -101,7 +101,8 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     token: int  # a valid id even beside an error, since later steps in flight take it as input
     score: Score | None = None
     digests: tuple[str, str] | None = None  # of the logits, and of the processed distribution
-    error: str | None = None  # why the sequence's options left no token to choose
+    error: str | None = None  # why there was no token to choose
+    fault: bool = False  # the error is the server's, and not that of the sequence's options
 
 
 class PromptScores(Struct, frozen=True):

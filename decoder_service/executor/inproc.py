@@ -34,7 +34,7 @@ class InprocExecutor(Executor):
         try:
             from decoder_service.worker.serve import serve  # torch, which only this executor needs
 
-            serve(self._configs[0], iter(self._commands.get, None), self._report)
+            serve(self._configs[0], self._commands, self._report)
         finally:
             self._report(Failed("The worker's thread ended; its log says why."))
 

@@ -1,36 +1,42 @@
 """The angles of rotary position embeddings.
 
-They are computed for each step and not looked up. A table for a long context would take hundreds
-of MiB, and a video's time axis can run past any table.
+A kernel computes them for each step. A table for a long context would take hundreds of MiB, and a
+video's time axis can run past any table.
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from decoder_service.models.block import Call
 from decoder_service.models.spec import ModelSpec, Rope
+from shared.ops import Ops
 
 
 class Rotary:
-    def __init__(self, spec: ModelSpec) -> None:
-        ropes = [rope for rope in (spec.rope, spec.window_rope) if rope is not None]
-        self._frequencies = torch.stack([frequencies(r, spec.head_dim) for r in ropes]).numpy()
-        self._gains = [(kind, rope.gain) for kind, rope in enumerate(ropes) if rope.gain != 1]
-        self._axes = np.array(spec.rotary_axes) if spec.rotary_axes else slice(1)
-        self.shape = len(ropes), 2, spec.head_dim // 2  # of a row: rope, cos or sin, frequency
+    """The cosines and sines of up to `rows` rows, for each of a model's ropes."""
 
-    def fill(self, positions: NDArray[np.int32], out: NDArray[np.float32]) -> None:
-        """From `positions` [rows, axes] to `out` [rows, *shape]."""
-        # The angles are rounded to float32 as transformers rounds them, and as models were trained.
-        angles = positions[:, self._axes].astype(np.float32)[:, None] * self._frequencies
-        # Not in torch, which computes a vector's tail with other code, and so with other bits.
-        exact = angles.astype(np.float64)
-        out[:, :, 0], out[:, :, 1] = np.cos(exact), np.sin(exact)
-        for kind, gain in self._gains:
-            out[:, kind] *= np.float32(gain)
+    def __init__(self, spec: ModelSpec, ops: Ops, rows: int) -> None:
+        half, self._ops = spec.head_dim // 2, ops
+        self._ropes = [
+            (frequencies(rope, spec.head_dim).to(ops.device), rope.gain)
+            for rope in (spec.rope, spec.window_rope)
+            if rope is not None
+        ]
+        axes = spec.rotary_axes or (0,) * half
+        self._axes = torch.tensor(axes, dtype=torch.int32, device=ops.device)
+        self._angles = torch.empty(len(self._ropes), 2, rows, half, device=ops.device)
+
+    def angles(self, count: int) -> list[tuple[Tensor, Tensor]]:
+        return [(cos, sin) for cos, sin in self._angles[:, :, :count]]
+
+    def calls(self, positions: Tensor) -> Iterator[Call]:
+        """Those that fill `angles` from `positions` [axes, rows]."""
+        for rope, angles in zip(self._ropes, self.angles(positions.shape[1]), strict=True):
+            yield partial(self._ops.rope_angles, positions, self._axes, *rope, *angles)
 
 
 def frequencies(rope: Rope, head_dim: int) -> Tensor:

@@ -5,25 +5,35 @@ other ranks' columns. Nothing is summed across ranks, so their number cannot cha
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from decoder_service.models.block import AllGather, Call, ForwardBatch
 from decoder_service.models.layer import Caches
-from decoder_service.models.program import Gather, Program, compile_program
+from decoder_service.models.program import Capture, Gather, Program, compile_program
+from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import Weights
 from shared.ops import AttentionMetadata, Ops
 
-LOGIT_ROWS = 64  # the most rows whose logits exist at once
 _CAPTURES = 128  # each holds a few KiB for every layer
 
 
+@dataclass(frozen=True, slots=True)
+class ModelInputs:
+    """int32 tensors that stay in place on the device. A step fills the first of their rows."""
+
+    tokens: Tensor  # [slots, positions]
+    metadata: AttentionMetadata
+    rotary_positions: Tensor  # [axes, rows]
+
+
 class Transformer:
-    """The caller fills the first rows of `rows`, `angles` and `hidden`, which `forward` updates.
+    """`hidden` comes from `embed` or from the stage before, and `forward` updates it.
 
     A *deep* step has rows with `features`, which are added after the first layers of the model.
     """
@@ -34,16 +44,20 @@ class Transformer:
         shard: Shard,
         weights: Weights,
         caches: Caches,
-        rows: AttentionMetadata,
-        angles: Tensor,  # as `Rotary` fills them
+        inputs: ModelInputs,
+        logit_rows: int,
         ops: Ops,
         gather: Gather,
     ) -> None:
         self._spec, self._shard, self._weights, self._caches = spec, shard, weights, caches
-        self._rows, self._angles, self._ops, self._gather = rows, angles, ops, gather
+        self._inputs, self._ops, self._gather = inputs, ops, gather
+        max_rows = len(inputs.metadata.slots)
+        self._rotary = Rotary(spec, ops, max_rows)
+        # Rounded to the dtype, as it was in training.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype).item()
         self._hidden_columns = shard.columns(spec.hidden_size)
 
-        def buffer(width: int, operand: bool = False, height: int = len(rows.slots)) -> Tensor:
+        def buffer(width: int, operand: bool = False, height: int = max_rows) -> Tensor:
             dtype = ops.operand_dtype(weights.dtype) if operand else torch.float32
             return torch.empty(height, width, dtype=dtype, device=ops.device)
 
@@ -54,26 +68,26 @@ class Transformer:
         }
         shapes = {name: shape for each in weights.layers for name, shape in each.buffers().items()}
         self._buffers = {name: buffer(*shape) for name, shape in shapes.items()}
-        self._picked = buffer(spec.hidden_size, height=LOGIT_ROWS)
-        self._logits = buffer(spec.vocab_size, height=LOGIT_ROWS if shard.last else 0)
+        self._picked = buffer(spec.hidden_size, height=logit_rows)
+        self._logits = buffer(spec.vocab_size, height=logit_rows)
         self._program = functools.lru_cache(_CAPTURES)(self._compile)
+        self._graphs: dict[int, Program] = {}  # of all layers, by the number of rows
 
     def close(self) -> None:
         """Its programs refer to it, so without this its memory would outlast its last user."""
-        del self._program
+        del self._program, self._graphs
 
-    def embed(self, tokens: Tensor, deep: bool) -> None:
-        """Start the first rows of `hidden` from these token ids, with no features."""
-        table, count = self._weights.embedding, tokens.shape[0]
-        assert table is not None
-        hidden = self.hidden[:count]
-        hidden[:, self._hidden_columns.own] = table.index_select(0, tokens)
-        self._gather(hidden, self._hidden_columns)
-        if self._spec.embedding_scale != 1:  # rounded to the dtype, as it was in training
-            hidden *= torch.tensor(self._spec.embedding_scale, dtype=table.dtype).item()
+    def capture_graphs(self, counts: Iterable[int], capture: Capture) -> None:
+        for count in counts:
+            calls = self._layer_calls(count, 0, len(self._weights.layers))
+            self._graphs[count] = compile_program(calls, capture, self._gather)
+
+    def embed(self, count: int, deep: bool) -> None:
+        """Start the first rows of `hidden` from their tokens, with no features."""
+        self._program(self._embedding_calls, count)()
         if deep:
             for features in self.features.values():
-                features[:count] = -0.0  # adding it changes no bit, while 0.0 would change -0.0
+                features[:count].fill_(-0.0)  # adding it changes no bit; 0.0 would change -0.0
 
     def incoming(self, count: int, deep: bool) -> dict[str, Tensor]:
         """What this stage takes from the one before, for `count` rows."""
@@ -85,22 +99,22 @@ class Transformer:
 
     def forward(self, count: int, deep: bool) -> None:
         """Run the first `count` rows through this stage's layers, and write their KV."""
+        if not deep and (graph := self._graphs.get(count)):
+            graph()
+            return
         layers, done = self._weights.layers, 0
         while deep and done < len(layers) and layers[done].index in self.features:
             self._program(self._layer_calls, count, done, done + 1)()
-            self.hidden[:count] += self.features[layers[done].index][:count]
+            self.hidden[:count].add_(self.features[layers[done].index][:count])
             done += 1
         if done < len(layers):
             self._program(self._layer_calls, count, done, len(layers))()
 
-    def logits(self, rows: list[int]) -> Tensor:
-        """[len(rows), vocabulary] for up to `LOGIT_ROWS` rows of `hidden`, until the next call."""
+    def logits(self, rows: Tensor) -> Tensor:
+        """[len(rows), vocabulary] for up to `logit_rows` rows of `hidden`, until the next call."""
         count = len(rows)
-        in_place = rows == list(range(count))  # as when every sequence is generating
-        if not in_place:
-            indices = torch.tensor(rows, device=self._ops.device)
-            torch.index_select(self.hidden, 0, indices, out=self._picked[:count])
-        self._program(self._head_calls, count, in_place)()
+        torch.index_select(self.hidden, 0, rows, out=self._picked[:count])
+        self._program(self._head_calls, count)()
         return self._logits[:count]
 
     def _activations(self, count: int, deep: bool, first_layer: int) -> dict[str, Tensor]:
@@ -113,27 +127,32 @@ class Transformer:
     def _compile(self, calls: Callable[..., Iterator[Call]], *arguments: int) -> Program:
         return compile_program(calls(*arguments), self._ops.capture, self._gather)
 
+    def _metadata(self, count: int) -> AttentionMetadata:
+        rows = self._inputs.metadata
+        vectors = rows.slots, rows.positions, rows.last_visible
+        return AttentionMetadata(rows.page_table, *(vector[:count] for vector in vectors))
+
+    def _embedding_calls(self, count: int) -> Iterator[Call]:
+        table, hidden = self._weights.embedding, self.hidden[:count]
+        assert table is not None
+        scale = self._embedding_scale
+        own, rows = hidden[:, self._hidden_columns.own], self._metadata(count)
+        yield functools.partial(self._ops.embed, table, self._inputs.tokens, rows, own, scale)
+        yield AllGather(hidden, self._hidden_columns)
+
     def _layer_calls(self, count: int, start: int, stop: int) -> Iterator[Call]:
-        rows = self._rows
-        batch = ForwardBatch(
-            self._ops,
-            AttentionMetadata(
-                rows.page_table,
-                rows.slots[:count],
-                rows.positions[:count],
-                rows.last_visible[:count],
-            ),
-            [(pair[:, 0], pair[:, 1]) for pair in self._angles[:count].unbind(1)],
-            {name: buffer[:count] for name, buffer in self._buffers.items()},
-        )
+        if not start:
+            yield from self._rotary.calls(self._inputs.rotary_positions[:, :count])
+        buffers = {name: buffer[:count] for name, buffer in self._buffers.items()}
+        batch = ForwardBatch(self._ops, self._metadata(count), self._rotary.angles(count), buffers)
         for index in range(start, stop):
             layer = self._weights.layers[index]
             yield from layer.calls(batch, self._caches[index], self.hidden[:count])
 
-    def _head_calls(self, count: int, in_place: bool) -> Iterator[Call]:
+    def _head_calls(self, count: int) -> Iterator[Call]:
         head, ops = self._weights.head, self._ops
         assert head is not None
-        hidden = (self.hidden if in_place else self._picked)[:count]
+        hidden = self._picked[:count]
         normed, logits = self._buffers["normed"][:count], self._logits[:count]
         columns = self._shard.columns(self._spec.vocab_size)
         yield functools.partial(ops.norm, hidden, head.norm, normed, self._spec.norm_eps)

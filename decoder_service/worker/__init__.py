@@ -1,1 +1,1 @@
-"""One rank: its inputs, block loader, KV cache, sampler and the transport between ranks."""
+"""One rank. `serve.py` is its loop, and `rank.py` launches a step."""

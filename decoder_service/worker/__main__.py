@@ -22,7 +22,7 @@ from shared import heap
 from shared.telemetry import logs
 
 
-def _listen(stream: Iterator[Command], commands: queue.SimpleQueue[Command]) -> None:
+def _listen(stream: Iterator[Command], commands: queue.SimpleQueue[Command | None]) -> None:
     """Read ahead of the rank, and end the process with the stream, whatever the rank is doing."""
     try:
         for command in stream:
@@ -33,7 +33,7 @@ def _listen(stream: Iterator[Command], commands: queue.SimpleQueue[Command]) -> 
 
 def main(socket: str, rank: str) -> None:
     # The pipeline's depth bounds both.
-    commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+    commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
     reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
     # gRPC wakes a waiting thread ten times a second to let signals in, and the listener takes none.
     grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0  # type: ignore[attr-defined]
@@ -53,7 +53,7 @@ def main(socket: str, rank: str) -> None:
     config = commands.get()
     assert isinstance(config, RankConfig)
     logs.configure(config.settings.log_level, config.settings.log_format)
-    serve(config, iter(commands.get, None), reports.put)
+    serve(config, commands, reports.put)
     listener.join()  # the engine closes the stream once it has read the failure
 
 

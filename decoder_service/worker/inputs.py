@@ -1,120 +1,117 @@
 """Turns a plan's chunks into the rows that the kernels read."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from decoder_service.models.rotary import Rotary
-from decoder_service.plan import Chunk
+from decoder_service.models.transformer import ModelInputs
+from decoder_service.plan import Chunk, NewSequence
 from decoder_service.worker.messages import RankConfig
 from decoder_service.worker.sequence import ROTARY_AXES, SequenceState
 from shared.device import Device
 from shared.model.paging import PAGE_TOKENS, pages_for
 from shared.ops import AttentionMetadata
 
-
-class _Buffer:
-    """It is filled through numpy, which costs far less a call than torch, and read as a tensor."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: type, gpu: Device | None) -> None:
-        self._filled = self.tensor = torch.from_numpy(np.zeros(shape, dtype))
-        if gpu is not None:
-            self._filled = gpu.host_empty(shape, self.tensor.dtype).zero_()
-            self.tensor = self._filled.to(gpu.place, copy=True)
-        self.host: NDArray[Any] = self._filled.numpy()
-
-    def upload(self, *part: int | slice) -> None:
-        """In line with the computing. A step ends only once the device is done with `host`."""
-        self.tensor[part].copy_(self._filled[part], non_blocking=True)
+_SLOTS, _POSITIONS, _LAST_VISIBLE, _AXES = range(4)
 
 
 class InputBatch:
-    """Buffers that stay in place. With no `gpu`, the kernels read them where they are filled."""
+    """Tables by slot and vectors by row, which stay in place on the device.
 
-    def __init__(self, config: RankConfig, gpu: Device | None) -> None:
-        spec, slots = config.spec, config.settings.max_num_seqs
+    A step uploads its vectors in one copy. Until the first step, every row is padding.
+    """
+
+    def __init__(self, config: RankConfig, device: Device) -> None:
+        spec, shard, slots = config.spec, config.shard, config.settings.max_num_seqs
         self.max_rows = config.settings.max_num_batched_tokens + spec.longest_span
-        self._gpu, self._rotary = gpu, Rotary(spec)
-        self._page_counts = [0] * slots
-        self._page_table = _Buffer((slots, pages_for(config.max_model_len)), np.int32, gpu)
-        self._counting = np.arange(config.max_model_len, dtype=np.int32)
-        self._tokens, self._slots, self._positions, last_visible = (
-            _Buffer((self.max_rows,), np.int32, gpu) for _ in range(4)
-        )
-        self._last_visible = last_visible if spec.longest_span else self._positions
-        self._axes = np.zeros((self.max_rows, ROTARY_AXES), np.int32) if spec.rotary_axes else None
-        self._angles = _Buffer((self.max_rows, *self._rotary.shape), np.float32, gpu)
-        self.angles = self._angles.tensor
-        self.rows = AttentionMetadata(
-            page_table=self._page_table.tensor,
-            slots=self._slots.tensor,
-            positions=self._positions.tensor,
-            last_visible=self._last_visible.tensor,
+        self.sequences: dict[int, SequenceState] = {}  # by slot
+        self._device, self._shard = device, shard
+        self._has_spans, self._has_axes = bool(spec.longest_span), bool(spec.rotary_axes)
+
+        def table(height: int, width: int) -> Tensor:
+            return torch.empty(height, width, dtype=torch.int32, device=device.place)
+
+        # A step scheduled ahead may sample one token past the context, which is then discarded.
+        tokens = table(slots if shard.first or shard.last else 0, config.max_model_len + 1)
+        page_table = table(slots, pages_for(config.max_model_len)).zero_()
+        self._host = np.zeros((_AXES + ROTARY_AXES * self._has_axes, self.max_rows), np.int32)
+        self._host[_SLOTS] = -1
+        self._vectors = device.upload(self._host, table(*self._host.shape))
+        self.tensors = ModelInputs(
+            tokens,
+            AttentionMetadata(page_table, *self._vectors[:_AXES]),
+            self._vectors[_AXES:] if self._has_axes else self._vectors[_POSITIONS, None],
         )
 
-    def clear(self, slot: int) -> None:
-        self._page_counts[slot] = 0
+    def open(self, new: NewSequence) -> SequenceState:
+        if len(tokens := self.tensors.tokens):
+            self._device.upload(np.array(new.tokens, np.int32), tokens[new.slot, : len(new.tokens)])
+        sequence = self.sequences[new.slot] = SequenceState(new)
+        return sequence
 
-    def place(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, SequenceState]) -> int:
-        """Lay the chunks' rows end to end in `rows` and `angles`, and return how many there are."""
-        row, slots, positions = 0, self._slots.host, self._positions.host
+    def append_tokens(self, slots: Sequence[int], tokens: Tensor) -> None:
+        """For a first stage that does not sample: the next token of each of these slots."""
+        places = [(slot, self.sequences[slot].length) for slot in slots]
+        self._scatter(self.tensors.tokens, places, tokens)
+        for slot in slots:
+            self.sequences[slot].length += 1
+
+    def place(self, chunks: tuple[Chunk, ...], padded: int) -> None:
+        """Lay the chunks' rows end to end, and fill up to `padded` rows with padding."""
+        if padded > self.max_rows:
+            raise ValueError(f"A step has more rows than the {self.max_rows} that fit.")
+        self._extend_page_table(chunks)
+        slots, starts, counts = np.array([(c.slot, c.start, c.count) for c in chunks]).T
+        firsts, host = counts.cumsum() - counts, self._host
+        count = firsts[-1] + counts[-1]
+        host[_SLOTS, :count] = slots.repeat(counts)
+        host[_POSITIONS:, :count] = (starts - firsts).repeat(counts) + np.arange(count)
+        host[:, count:padded] = 0
+        host[_SLOTS, count:padded] = -1
+        if self._has_spans or self._has_axes:
+            for chunk, first in zip(chunks, firsts.tolist(), strict=True):
+                _place_media(
+                    host[:, first : first + chunk.count], chunk, self.sequences[chunk.slot]
+                )
+        self._device.upload(host, self._vectors)
+
+    def _extend_page_table(self, chunks: tuple[Chunk, ...]) -> None:
+        """It also checks the chunks, since the kernels of a GPU check no bounds."""
+        places: list[tuple[int, int]] = []
+        pages: list[int] = []
         for chunk in chunks:
-            slot, end = chunk.slot, row + chunk.count
-            if end > self.max_rows:
-                raise ValueError(f"A step has more rows than the {self.max_rows} that fit.")
+            sequence, end = self.sequences[chunk.slot], chunk.start + chunk.count
             if chunk.new_pages:
-                held = self._page_counts[slot]
-                self._page_counts[slot] += len(chunk.new_pages)
-                self._page_table.host[slot, held : self._page_counts[slot]] = chunk.new_pages
-            # The kernels check no bounds, and would write into another sequence's page.
-            if chunk.start + chunk.count > self._page_counts[slot] * PAGE_TOKENS:
+                first, sequence.pages = sequence.pages, sequence.pages + len(chunk.new_pages)
+                places += ((chunk.slot, index) for index in range(first, sequence.pages))
+                pages += chunk.new_pages
+            if end > sequence.pages * PAGE_TOKENS:
                 raise ValueError(f"{chunk} reaches past its slot's pages.")
-            slots[row:end] = slot
-            positions[row:end] = self._counting[chunk.start : chunk.start + chunk.count]
-            if self._last_visible is not self._positions:
-                self._last_visible.host[row:end] = positions[row:end]
-                _widen_spans(self._last_visible.host[row:end], chunk, sequences[slot])
-            if self._axes is not None:
-                sequence = sequences[slot]
-                given = sequence.rotary[chunk.start : chunk.start + chunk.count]
-                self._axes[row:end] = positions[row:end, None] + sequence.rotary_shift
-                self._axes[row : row + len(given)] = given
-            row = end
-        axes = positions[:row, None] if self._axes is None else self._axes[:row]
-        self._rotary.fill(axes, self._angles.host[:row])
-        if self._gpu is not None:
-            self._upload(chunks, row)
-        return row
-
-    def tokens(self, chunks: tuple[Chunk, ...], sequences: Mapping[int, SequenceState]) -> Tensor:
-        """The token id of each row."""
-        row = 0
-        for chunk in chunks:
-            tokens = sequences[chunk.slot].tokens[chunk.start : chunk.start + chunk.count]
-            if len(tokens) < chunk.count:
+            if end > sequence.length and self._shard.first:
                 raise ValueError(f"{chunk} reaches past the tokens that have been sampled.")
-            self._tokens.host[row : row + chunk.count] = tokens
-            row += chunk.count
-        if self._gpu is not None:
-            self._tokens.upload(slice(row))
-        return self._tokens.tensor[:row]
+        if pages:
+            values = self._device.upload(np.array(pages, np.int32))
+            self._scatter(self.tensors.metadata.page_table, places, values)
 
-    def _upload(self, chunks: tuple[Chunk, ...], count: int) -> None:
-        for buffer in {self._slots, self._positions, self._last_visible, self._angles}:
-            buffer.upload(slice(count))
-        for chunk in chunks:
-            if chunk.new_pages:
-                self._page_table.upload(chunk.slot, slice(self._page_counts[chunk.slot]))
+    def _scatter(self, table: Tensor, places: list[tuple[int, int]], values: Tensor) -> None:
+        flat = np.ravel_multi_index(tuple(np.array(places).T), table.shape)  # checks the bounds
+        table.view(-1).index_copy_(0, self._device.upload(flat), values)
 
 
-def _widen_spans(last_visible: NDArray[np.int32], chunk: Chunk, sequence: SequenceState) -> None:
+def _place_media(rows: NDArray[np.int32], chunk: Chunk, sequence: SequenceState) -> None:
+    """Spans that attend both ways, and rotary positions on three axes."""
     first, stop = chunk.start, chunk.start + chunk.count
+    if sequence.rotary_shift:
+        rows[_AXES:] += sequence.rotary_shift
+    if first >= sequence.prompt_length:
+        return
+    if len(given := sequence.rotary[first:stop]):
+        rows[_AXES:, : len(given)] = given.T
     for start, end in sequence.spans:
         if start < stop and end > first:
             if start < first or end > stop:
                 raise ValueError(f"{chunk} cuts the span from {start} to {end}.")
-            last_visible[start - first : end - first] = end - 1
+            rows[_LAST_VISIBLE, start - first : end - first] = end - 1

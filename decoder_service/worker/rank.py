@@ -2,20 +2,18 @@
 
 import logging
 import os
-import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import torch
-from msgspec import structs
 
-from decoder_service.models.transformer import Transformer
-from decoder_service.plan import Plan, StepResult, Timing
+from decoder_service.plan import Plan
 from decoder_service.tokenizer.grammar import GrammarTokenizer
 from decoder_service.worker.distributed.token_exchange import TokenExchange
 from decoder_service.worker.distributed.transport import Transport
-from decoder_service.worker.inputs import InputBatch
 from decoder_service.worker.loader import BlockLoader
 from decoder_service.worker.memory.budget import breakdown
 from decoder_service.worker.memory.model_memory import ModelMemory
@@ -26,8 +24,8 @@ from decoder_service.worker.messages import (
     Ready,
     SetProfiler,
 )
-from decoder_service.worker.sampling.sampler import Sampler
-from decoder_service.worker.sequence import SequenceState
+from decoder_service.worker.runner import ModelRunner
+from decoder_service.worker.step import LaunchedStep
 from shared import cores
 from shared.device import TRACE_SUFFIX, open_device, resolve
 from shared.ops import load_ops
@@ -56,16 +54,11 @@ class Rank:
         self._transport = Transport(
             shard, config.rendezvous, settings.step_timeout, gpu, len(set(places)) < len(places)
         )
-        self._exchange = TokenExchange(self._transport.tokens, shard.stages, config.depth)
-
-        # A step scheduled ahead may sample one token past the context, which is then discarded.
-        self._max_length = config.max_model_len + 1
-        self._sequences: dict[int, SequenceState] = {}
-        self._inputs = InputBatch(config, gpu)
+        self._exchange = TokenExchange(self._transport.tokens, shard.stages, config.depth, device)
         # Every rank of the last stage samples. All get the same bits, so they need not confer.
         tokenizer = GrammarTokenizer(Path(config.folder), spec.vocab_size, config.eos_tokens)
-        self._sampler = Sampler(self._ops, tokenizer)
-        self._memory = ModelMemory(config, device, self._ops, self._inputs, self._transport.gather)
+        new_runner = partial(ModelRunner, config, device, self._ops, tokenizer)
+        self._memory = ModelMemory(config, device, self._ops, new_runner, self._transport.gather)
 
         with ExitStack() as stack:
             stack.callback(device.close)
@@ -104,10 +97,9 @@ class Rank:
         return Ready(status, self._memory.kv_pages, build)
 
     def set_memory_state(self, wanted: MemoryState) -> Acknowledged:
-        self._device.synchronize()
         if not wanted.kv_cache:
-            self._close(tuple(self._sequences))
-            self._loader.drop_all()
+            self._forget_sequences()
+        self._device.synchronize()
         try:
             self._memory.set_memory_state(wanted)
         except StartupError as error:
@@ -128,81 +120,60 @@ class Rank:
             return Acknowledged(str(error).partition("\n")[0])
         return Acknowledged()
 
-    def execute(self, plan: Plan) -> StepResult:
-        with self._device.profiler.step(f"step {plan.step}"):
-            result = self._execute(plan)
-            # Once a step is reported, its blocks and pages may go to others.
-            self._device.synchronize()
-        return result
-
-    def _execute(self, plan: Plan) -> StepResult:
-        shard, model, named = self._shard, self._memory.model, self._device.profiler.step
-        if model is None:
+    def launch(self, plan: Plan, collect: Callable[[], None]) -> LaunchedStep:
+        """Enqueue a step, without waiting for the device. A grammar calls `collect`, which does."""
+        if (runner := self._memory.runner) is None:
             raise ValueError("A step came to a rank that sleeps.")
-        self._close(plan.closes)
-        self._open(plan)
-        self._loader.drop(plan.drops)
-        load_start = self._clock(plan)
-        with named("load rows"):
-            loaded = self._loader.load(plan.loads) if shard.first else ()
-        load_end = self._clock(plan)
-        if not plan.chunks:
-            return StepResult(plan.step)
+        step, named = LaunchedStep(plan, self._shard, self._device), self._device.profiler.step
+        with named(f"step {plan.step}"):
+            self._close(runner, plan.closes)
+            runner.open_slots(plan.opens)
+            self._loader.drop(plan.drops)
+            if self._shard.first:
+                with named("load rows"), step.timing("load"):
+                    step.loaded = self._loader.load(plan.loads)
+            if plan.chunks:
+                self._compute(runner, step, collect)
+            step.seal()
+        return step
 
+    def _compute(
+        self, runner: ModelRunner, step: LaunchedStep, collect: Callable[[], None]
+    ) -> None:
+        plan, shard, model, named = step.plan, self._shard, runner.model, self._device.profiler.step
         deep = self._has_features and any(chunk.rows for chunk in plan.chunks)
         with named("inputs"):
-            count = self._take_inputs(plan, model, deep)
-        compute_start, result = self._clock(plan), StepResult(plan.step)
-        with cores.working():
+            if shard.first:
+                self._exchange.complete(plan, runner.inputs)
+            count, padded = runner.place(plan.chunks)
+            if shard.first:
+                model.embed(padded, deep)
+                self._loader.insert(plan.chunks, model.hidden, *model.features.values())
+            else:
+                self._transport.receive(model.incoming(count, deep))
+        with cores.working(), step.timing("compute"):
             with named("layers"):
-                model.forward(count, deep)
-            if shard.last:
+                model.forward(padded, deep)
+            if runner.sampler is not None:
                 with named("sample"):
-                    result = self._sampler.step(plan, model.logits)
-        if plan.timed:
-            compute = compute_start, self._clock(plan)
-            load = (load_start, load_end) if loaded else None
-            timing = Timing(shard.stage, shard.tensor_rank, os.getpid(), compute, load, loaded)
-            result = structs.replace(result, timings=(timing,))
-
+                    step.pending = runner.sampler.launch(plan, model.logits, collect)
         with named("send"):
-            if shard.last:
-                self._exchange.send(plan, [sample.token for sample in result.samples])
+            if step.pending is not None:
+                self._exchange.send(plan, step.pending.tokens)
             else:
                 self._transport.send_forward(model.outgoing(count, deep))
                 if shard.first:
-                    self._exchange.expect(plan, self._sequences)
-        return result
+                    self._exchange.expect(plan, runner.inputs)
 
-    def _take_inputs(self, plan: Plan, model: Transformer, deep: bool) -> int:
-        count = self._inputs.place(plan.chunks, self._sequences)
-        if self._shard.first:
-            self._exchange.complete(plan, self._sequences)
-            model.embed(self._inputs.tokens(plan.chunks, self._sequences), deep)
-            self._loader.insert(plan.chunks, model.hidden, *model.features.values())
-        else:
-            self._transport.receive(model.incoming(count, deep))
-        return count
+    def _close(self, runner: ModelRunner, slots: tuple[int, ...]) -> None:
+        if slots:
+            self._exchange.drain(set(slots), runner.inputs)
+            runner.close_slots(slots)
 
-    def _clock(self, plan: Plan) -> int:
-        """In a timed step, the time at which the device has done all that it was given."""
-        if not plan.timed:
-            return 0
-        self._device.synchronize()
-        return time.time_ns()
-
-    def _close(self, slots: tuple[int, ...]) -> None:
-        for slot in slots:
-            del self._sequences[slot]
-            if self._shard.last:
-                self._sampler.close(slot)
-
-    def _open(self, plan: Plan) -> None:
-        for opening in plan.opens:
-            sequence = self._sequences[opening.slot] = SequenceState(opening, self._max_length)
-            self._inputs.clear(opening.slot)
-            if self._shard.last:
-                self._sampler.open(opening.slot, sequence, opening.sampler)
+    def _forget_sequences(self) -> None:
+        if (runner := self._memory.runner) is not None:
+            self._close(runner, tuple(runner.inputs.sequences))
+        self._loader.drop_all()
 
     def _no_memory(self, error: Exception, fix: str) -> str:
         cause = str(error).partition("\n")[0][:200] or type(error).__name__

@@ -1,11 +1,16 @@
 """The CPU as a device: a copy is one memcpy, and all work is done when its call returns."""
 
 import gc
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shared import heap
@@ -49,7 +54,10 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
+@dataclass(frozen=True, slots=True)
 class _Done:
+    at_ns: int = 0
+
     def query(self) -> bool:
         return True
 
@@ -65,6 +73,21 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         pass
+
+    def record(self, timed: bool = False) -> Event:
+        return _Done(time.time_ns())
+
+    def times_ns(self, events: Sequence[Event]) -> list[int]:
+        return [cast(_Done, event).at_ns for event in events]
+
+    def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        if out is None:
+            return torch.from_numpy(array.copy())
+        np.copyto(out.numpy(), array, casting="no")
+        return out
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor.numpy().copy()
 
     def close(self) -> None:
         pass

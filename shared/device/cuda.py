@@ -2,10 +2,14 @@
 
 import ctypes
 import gc
+import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shared import heap
@@ -70,6 +74,8 @@ class CudaDriver:
 
 
 class CudaDevice(Device):
+    captures_graphs = True
+
     def __init__(self, place: torch.device) -> None:
         gpu = torch.cuda.get_device_properties(place)
         if torch.version.hip or (gpu.major, gpu.minor) < _OLDEST:
@@ -84,9 +90,44 @@ class CudaDevice(Device):
             torch.cuda.set_device(place)
             self._driver = CudaDriver(place)
             self._copier = Copier(self._driver)
+            self._capturing = torch.cuda.Stream(place)  # CUDA cannot record the default stream
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def synchronize(self) -> None:
         self._driver.synchronize()
+
+    def record(self, timed: bool = False) -> Event:
+        event = torch.cuda.Event(enable_timing=timed)
+        event.record(torch.cuda.current_stream(self.place))
+        return event
+
+    def times_ns(self, events: Sequence[Event]) -> list[int]:
+        now, timed = time.time_ns(), cast(Sequence[torch.cuda.Event], events)
+        return [now - int(event.elapsed_time(timed[-1]) * 1e6) for event in timed]
+
+    def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        # torch pools pinned buffers, and hands one out again only once its copy has run.
+        pinned = torch.from_numpy(array).pin_memory()
+        if out is None:
+            return pinned.to(self.place, non_blocking=True)
+        return out.copy_(pinned, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return self.host_empty(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True).numpy()
+
+    def capture_graph(self, run: Callable[[], object]) -> Callable[[], object]:
+        run()  # Triton compiles and loads a kernel at its first launch
+        # Graphs never run at once, and keep nothing between runs, so they share their scratch.
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+        with torch.cuda.stream(self._capturing):
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        self._graphs.add(graph)
+        return graph.replay
 
     def close(self) -> None:
         self._copier.close()

@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shared.device.profiler import Profiler
@@ -55,6 +56,9 @@ class Device(ABC):
     kind: str
     """What bits depend on: the device's part of the fingerprint."""
 
+    captures_graphs = False
+    """Whether `capture_graph` saves so much that steps are padded for it."""
+
     def __init__(self, place: torch.device, kind: str) -> None:
         self.place, self.kind = place, kind
         self.profiler = Profiler(place)
@@ -62,6 +66,29 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all computing and copying."""
+
+    @abstractmethod
+    def record(self, timed: bool = False) -> Event:
+        """An event after all the computing so far."""
+
+    @abstractmethod
+    def times_ns(self, events: Sequence[Event]) -> list[int]:
+        """When each of these timed events was done, since the epoch. The last has just been."""
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        """Copy in line with the computing, without waiting. `array` may be changed at once."""
+
+    @abstractmethod
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        """Likewise. The array is valid once an event that is recorded after this call is done."""
+
+    def capture_graph(self, run: Callable[[], object]) -> Callable[[], object]:
+        """Return what launches all of `run`'s work at once. It may call `run` first, to warm up.
+
+        `run` must use only buffers that stay in place, and never wait for the device.
+        """
+        return run
 
     @abstractmethod
     def close(self) -> None:

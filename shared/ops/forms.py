@@ -18,6 +18,13 @@ def checked(device: torch.device, x: Tensor, dtype: torch.dtype, *shape: int) ->
     return x
 
 
+def dense(device: torch.device, x: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Like `checked`, for a kernel that takes no row stride."""
+    if not x.is_contiguous():
+        raise ValueError(f"Expected a contiguous tensor, but got strides {list(x.stride())}.")
+    return checked(device, x, dtype, *shape)
+
+
 def head_count(x: Tensor, head_dim: int) -> int:
     heads, rest = divmod(x.shape[1], head_dim)
     if rest:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import pages_for
+from shared.ops.sampling.interface import SamplerOps
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,11 @@ class KVCache:
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
-    """Where each row of a step stands in its sequence. All int32, with unit inner stride."""
+    """Where each row of a step stands in its sequence. All int32, with unit inner stride.
+
+    The last rows may be *padding*, with slot -1 and position 0. They write nothing to the cache,
+    and `embed` and `attention` give zeros for them.
+    """
 
     page_table: Tensor  # [slots, pages]: the cache page of each 16 tokens of a sequence
     slots: Tensor  # [rows]: the row of `page_table`
@@ -69,6 +74,9 @@ class Ops(ABC):
 
     build: str
     """A digest of the code that computes. With `name`, the kernels' part of the fingerprint."""
+
+    sampler: SamplerOps
+    """The operations that follow the model."""
 
     def __init__(self) -> None:
         self._dense: tuple[KVCache, AttentionMetadata, Tensor] | None = None
@@ -118,8 +126,29 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def activate(self, x: Tensor, out: Tensor, activation: Activation) -> None:
-        """out = activation(x). `out` may be `x`."""
+    def embed(
+        self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float
+    ) -> None:
+        """out = table[tokens[slot, position]] * scale, for each of `rows`.
+
+        `table` is contiguous and of the dtype. `tokens` is contiguous int32 [slots, positions].
+        """
+
+    @abstractmethod
+    def rope_angles(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        frequencies: Tensor,
+        gain: float,
+        cos: Tensor,
+        sin: Tensor,
+    ) -> None:
+        """cos[row, i] = cos(positions[axes[i], row] * frequencies[i]) * gain, and likewise `sin`.
+
+        The angle is rounded to float32, as it was when models were trained. Its cosine is taken in
+        float64 and rounded. `positions` [axes, rows] and `axes` are int32.
+        """
 
     @abstractmethod
     def norm(
@@ -218,31 +247,3 @@ class Ops(ABC):
             count[:heads],
         )
         return self._dense
-
-    @abstractmethod
-    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
-        """Row by row. Entries may be -inf, and a row of nothing else stays so. May be in place."""
-
-    @abstractmethod
-    def argmax(self, logits: Tensor, out: Tensor) -> None:
-        """Write each row's best id, the lowest among equals, to int32 `out` [rows].
-
-        A row with nothing above -inf gives -1.
-        """
-
-    @abstractmethod
-    def sample(
-        self,
-        logits: Tensor,
-        temperatures: Tensor,
-        seeds: Tensor,
-        choices: Tensor,
-        positions: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Draw an id from each row's softmax(logits / temperature), by Gumbel-max.
-
-        All but `logits` are [rows]: temperatures float32 (0 means `argmax`), seeds int64, and the
-        rest int32. The noise is a function of seed, choice, position and token id alone. A row
-        with nothing above -inf gives -1.
-        """

@@ -16,13 +16,16 @@ _OUT_OF_MEMORY, _BAD_INDEX = 1, 2
 class Op(enum.IntEnum):
     PACK = 0
     LINEAR = 1
-    ACTIVATE = 2
-    NORM = 3
-    ROPE = 4
-    WRITE_KV = 5
-    ATTENTION = 6
-    LOG_SOFTMAX = 7
-    SAMPLE = 8
+    NORM = 2
+    ROPE = 3
+    WRITE_KV = 4
+    ATTENTION = 5
+    EMBED = 6
+    ROPE_ANGLES = 7
+    ADJUST = 8
+    TRUNCATE = 9
+    DRAW = 10
+    SCORE = 11
 
 
 def encode(op: Op, *fields: float) -> bytes:
@@ -59,4 +62,6 @@ class Library:
         if status == _OUT_OF_MEMORY:
             raise MemoryError("The kernels could not allocate their scratch memory.")
         if status == _BAD_INDEX:
-            raise IndexError("A row names a slot, position, page or KV head that does not exist.")
+            raise IndexError(
+                "A row names a slot, position, page, token or KV head that is not there."
+            )

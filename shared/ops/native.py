@@ -10,10 +10,11 @@ from torch import Tensor
 from shared import cores
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.ops.forms import checked, head_count
+from shared.ops.forms import checked, dense, head_count
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library, Op, encode
 from shared.ops.memory import Arena, untouched
+from shared.ops.sampling.launching import KernelSamplerOps
 
 _PANEL = 16
 _MAX_HEAD_DIM = 256
@@ -24,6 +25,7 @@ _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4}
 Field = Tensor | float | None
 
 _checked = functools.partial(checked, torch.device("cpu"))
+_dense = functools.partial(dense, torch.device("cpu"))
 
 
 def _matrix(x: Tensor | None, rows: int, columns: int) -> tuple[Field, ...]:
@@ -69,6 +71,9 @@ class NativeOps(Ops):
         super().__init__()
         self.name = instruction_set
         self.build = library.digest
+        self.sampler = KernelSamplerOps(
+            self.device, lambda name, *fields: self._call(Op[name.upper()], *fields)
+        )
         self._library = library
         self._arena = Arena()
         self._threads: int | None = None
@@ -139,9 +144,30 @@ class NativeOps(Ops):
         inputs = _matrix(x, count, weight.in_features)
         self._call(Op.LINEAR, count, *inputs, *results, *_weight(weight), _ACTIVATIONS[activation])
 
-    def activate(self, x: Tensor, out: Tensor, activation: Activation) -> None:
-        matrices = *_matrix(x, *x.shape), *_matrix(out, *x.shape)
-        self._call(Op.ACTIVATE, *x.shape, *matrices, _ACTIVATIONS[activation])
+    def embed(
+        self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float
+    ) -> None:
+        count, (vocabulary, width) = len(rows.slots), table.shape
+        source = _dense(table, table.dtype, *table.shape), _dtype_code(table.dtype), vocabulary
+        ids = _dense(tokens, torch.int32, *tokens.shape), *tokens.shape
+        places = (_checked(v, torch.int32, count) for v in (rows.slots, rows.positions))
+        result = _matrix(out, count, width)
+        self._call(Op.EMBED, count, width, *source, *ids, *places, *result, float(scale))
+
+    def rope_angles(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        frequencies: Tensor,
+        gain: float,
+        cos: Tensor,
+        sin: Tensor,
+    ) -> None:
+        count, half = cos.shape
+        places = _checked(positions, torch.int32, len(positions), count), positions.stride(0)
+        turns = _checked(axes, torch.int32, half), _checked(frequencies, torch.float32, half)
+        results = *_matrix(cos, count, half), *_matrix(sin, count, half)
+        self._call(Op.ROPE_ANGLES, count, half, *places, *turns, *results, float(gain))
 
     def norm(
         self,
@@ -193,34 +219,3 @@ class NativeOps(Ops):
         self._call(
             Op.ATTENTION, count, heads, *matrices, *_cache(cache), *_rows(rows, count), *view
         )
-
-    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
-        shape = logits.shape
-        self._call(Op.LOG_SOFTMAX, *shape, *_matrix(logits, *shape), *_matrix(out, *shape))
-
-    def argmax(self, logits: Tensor, out: Tensor) -> None:
-        self._choose(logits, out)
-
-    def sample(
-        self,
-        logits: Tensor,
-        temperatures: Tensor,
-        seeds: Tensor,
-        choices: Tensor,
-        positions: Tensor,
-        out: Tensor,
-    ) -> None:
-        count = logits.shape[0]
-        self._choose(
-            logits,
-            out,
-            _checked(temperatures, torch.float32, count),
-            _checked(seeds, torch.int64, count),
-            _checked(choices, torch.int32, count),
-            _checked(positions, torch.int32, count),
-        )
-
-    def _choose(self, logits: Tensor, out: Tensor, *noise: Tensor) -> None:
-        shape = logits.shape
-        ids = _checked(out, torch.int32, shape[0])
-        self._call(Op.SAMPLE, *shape, *_matrix(logits, *shape), ids, *noise)

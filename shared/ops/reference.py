@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
+from shared.ops.sampling.reference import ReferenceSamplerOps
 
 _BLOCK = 64  # a multiple of every unrolled vector loop in torch and its BLAS
 
@@ -47,30 +47,9 @@ def _padded(x: Tensor) -> Tensor:
     return padded
 
 
-def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
-
-
-def _gumbel_noise(seed: int, choice: int, position: int, count: int) -> Tensor:
-    step = np.uint64(0x9E3779B97F4A7C15)
-    key = _mix(np.array([seed % 2**64], np.uint64) + step)
-    key = _mix(key ^ np.uint64(choice % 2**32 << 32 | position % 2**32))
-    bits = _mix(key + step * np.arange(1, count + 1, dtype=np.uint64))
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
-    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
-
-
-def _best(scores: Tensor) -> int:
-    scores = scores.masked_fill(scores.isnan(), -torch.inf)
-    best = int(scores.argmax())
-    return best if scores[best] > -torch.inf else -1
-
-
 class ReferenceOps(Ops):
     name = "reference"
+    sampler = ReferenceSamplerOps()
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,10 +94,25 @@ class ReferenceOps(Ops):
             y = (y * sums[1] if weight.gated else y)[: weight.out_features]
             out[i] = y if residual is None else y + residual[i]
 
-    @_one_thread()
-    def activate(self, x: Tensor, out: Tensor, activation: Activation) -> None:
-        for i, row in enumerate(x):
-            out[i] = _ACTIVATIONS[activation](_padded(row))[: len(row)]
+    def embed(
+        self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float
+    ) -> None:
+        real = rows.slots >= 0
+        out.zero_()
+        out[real] = table[tokens[rows.slots[real], rows.positions[real]]].float() * scale
+
+    def rope_angles(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        frequencies: Tensor,
+        gain: float,
+        cos: Tensor,
+        sin: Tensor,
+    ) -> None:
+        angles = (positions[axes].T.float() * frequencies).double().numpy()
+        for out, function in (cos, np.cos), (sin, np.sin):
+            out.copy_(torch.from_numpy(function(angles)).float() * gain)
 
     @_one_thread()
     def norm(
@@ -151,9 +145,11 @@ class ReferenceOps(Ops):
         x.copy_(torch.stack([low * cos - high * sin, high * cos + low * sin], 2).flatten(1))
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
-        pages = rows.page_table[rows.slots, rows.positions // PAGE_TOKENS]
-        pairs = torch.stack([k, v], 1).unflatten(2, (cache.kv_heads, cache.head_dim))
-        cache.data[pages, rows.positions % PAGE_TOKENS] = pairs.to(cache.data.dtype)
+        real = rows.slots >= 0
+        positions = rows.positions[real]
+        pages = rows.page_table[rows.slots[real], positions // PAGE_TOKENS]
+        pairs = torch.stack([k[real], v[real]], 1).unflatten(2, (cache.kv_heads, cache.head_dim))
+        cache.data[pages, positions % PAGE_TOKENS] = pairs.to(cache.data.dtype)
 
     @_one_thread()
     def attention(
@@ -170,6 +166,9 @@ class ReferenceOps(Ops):
             return torch.empty(x.shape).copy_(x)
 
         for i, row in enumerate(q):
+            if rows.slots[i] < 0:
+                out[i] = 0
+                continue
             first = 0 if window is None else max(0, int(rows.positions[i]) - window + 1)
             seen = torch.arange(first, int(rows.last_visible[i]) + 1)
             pages = rows.page_table[int(rows.slots[i]), seen // PAGE_TOKENS]
@@ -179,27 +178,3 @@ class ReferenceOps(Ops):
                 shares = torch.softmax(torch.mv(fresh(keys[head]), query * scale), 0)
                 heads.append(shares @ fresh(values[head]))
             out[i] = torch.cat(heads)
-
-    @_one_thread()
-    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
-        for i, row in enumerate(logits):
-            out[i] = -torch.inf if row.max() == -torch.inf else torch.log_softmax(row, 0)
-
-    def argmax(self, logits: Tensor, out: Tensor) -> None:
-        for i, row in enumerate(logits):
-            out[i] = _best(row)
-
-    def sample(
-        self,
-        logits: Tensor,
-        temperatures: Tensor,
-        seeds: Tensor,
-        choices: Tensor,
-        positions: Tensor,
-        out: Tensor,
-    ) -> None:
-        for i, row in enumerate(logits):
-            if temperatures[i] > 0:
-                noise = _gumbel_noise(int(seeds[i]), int(choices[i]), int(positions[i]), len(row))
-                row = row.double() + float(temperatures[i]) * noise
-            out[i] = _best(row)

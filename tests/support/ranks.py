@@ -78,7 +78,7 @@ class Ranks:
         self.threads = [
             threading.Thread(
                 target=serve,
-                args=(start, iter(commands.get, None), reports.put),
+                args=(start, commands, reports.put),
                 name=str(start.shard),
                 daemon=True,
             )

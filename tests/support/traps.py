@@ -82,16 +82,16 @@ def _trap_pictures(module):
 
 
 def _trap_steps(module):
-    execute = module.Rank.execute
+    launch = module.Rank.launch
 
-    def trapped(rank, plan):
+    def trapped(rank, plan, collect):
         if any(opening.sampler.seed == FATAL_SEED for opening in plan.opens):
             signal.raise_signal(signal.SIGKILL)
         if plan.chunks:
             _stop_at(step_of(os.getpid()))
-        return execute(rank, plan)
+        return launch(rank, plan, collect)
 
-    module.Rank.execute = trapped
+    module.Rank.launch = trapped
 
 
 class _AfterImport:

@@ -1,6 +1,6 @@
 """Process groups: gloo for host tensors, NCCL between GPUs, and gloo for ranks that share one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -28,12 +28,12 @@ def transport_errors(what: str) -> Iterator[None]:
 class PendingReceive:
     """A receive that has been posted. Its deadline runs only once somebody waits."""
 
-    def __init__(self, work: Any, what: str, deadline: timedelta) -> None:
-        self._work, self._what, self._deadline = work, what, deadline
+    def __init__(self, wait: Callable[[], object], what: str) -> None:
+        self._wait, self._what = wait, what
 
     def wait(self) -> None:
         with transport_errors(self._what):
-            self._work.wait(self._deadline)
+            self._wait()
 
 
 class Group:
@@ -48,7 +48,8 @@ class Group:
 
     def post_receive(self, tensor: Tensor, peer: int) -> PendingReceive:
         with transport_errors(self._what):
-            return PendingReceive(self._backend.recv([tensor], peer, 0), self._what, self._deadline)
+            work = self._backend.recv([tensor], peer, 0)
+        return PendingReceive(lambda: work.wait(self._deadline), self._what)
 
     def receive(self, tensor: Tensor, peer: int) -> None:
         self.post_receive(tensor, peer).wait()
@@ -70,10 +71,15 @@ class StagedGroup(Group):
     def send(self, tensor: Tensor, peer: int) -> None:
         super().send(self._staging(tensor).copy_(tensor), peer)
 
-    def receive(self, tensor: Tensor, peer: int) -> None:
+    def post_receive(self, tensor: Tensor, peer: int) -> PendingReceive:
         staging = self._staging(tensor)
-        super().receive(staging, peer)
-        tensor.copy_(staging)
+        posted = super().post_receive(staging, peer)
+
+        def wait() -> None:
+            posted.wait()
+            tensor.copy_(staging)
+
+        return PendingReceive(wait, self._what)
 
     def all_gather(self, outputs: list[Tensor], tensor: Tensor) -> None:
         stagings = [self._staging(output) for output in outputs]
@@ -95,6 +101,6 @@ class NcclGroup(Group):
         with transport_errors(f"a rank to take {self._what}"):
             self._backend.send([tensor], peer, 0).wait()
 
-    def receive(self, tensor: Tensor, peer: int) -> None:
+    def post_receive(self, tensor: Tensor, peer: int) -> PendingReceive:
         with transport_errors(self._what):
-            self._backend.recv([tensor], peer, 0).wait()
+            return PendingReceive(self._backend.recv([tensor], peer, 0).wait, self._what)

@@ -4,17 +4,20 @@ With async scheduling a plan may use a token that the scheduler has not seen yet
 classic here. A receive with no send is ruled out because both sides ask `senders` about the same
 plan. Two sends that face each other are ruled out because the first stage posts its receive as
 soon as it has sent a step's activations, and waits only when a later plan needs the tokens.
+The ids go from device to device, so with NCCL it is the GPU that waits, and not the host.
 """
 
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from decoder_service.plan import Chunk, Plan
 from decoder_service.worker.distributed.groups import Group, PendingReceive
-from decoder_service.worker.sequence import SequenceState
+from decoder_service.worker.inputs import InputBatch
+from shared.device import Device
 
 _FIRST, _LAST = 0, 1
 
@@ -27,50 +30,53 @@ def senders(plan: Plan, stages: int, depth: int) -> list[Chunk]:
 
 
 class _PendingTokens(NamedTuple):
-    receipt: PendingReceive
+    receive: PendingReceive
     tokens: Tensor
-    places: list[tuple[SequenceState, int]]  # not slots: one may have been reopened by then
+    slots: list[int]
 
 
 class TokenExchange:
-    def __init__(self, group: Group | None, stages: int, depth: int) -> None:
-        self._group, self._stages, self._depth = group, stages, depth
-        self._expected: deque[_PendingTokens] = deque()
+    def __init__(self, group: Group | None, stages: int, depth: int, device: Device) -> None:
+        self._group, self._stages, self._depth, self._device = group, stages, depth, device
+        self._pending: deque[_PendingTokens] = deque()
 
-    def send(self, plan: Plan, tokens: list[int]) -> None:
-        """On the last stage, once its own state has the tokens."""
+    def send(self, plan: Plan, tokens: Tensor | None) -> None:
+        """On the last stage, once the draw has been launched."""
         if chunks := senders(plan, self._stages, self._depth):
-            assert self._group is not None
-            ids = torch.tensor(tokens, dtype=torch.int32)
-            if ids.shape != (len(chunks),):
+            assert self._group is not None and tokens is not None
+            if tokens.shape != (len(chunks),):
                 raise ValueError(
-                    f"Expected one token for each of {len(chunks)} rows, not {tuple(ids.shape)}."
+                    f"Expected one token for each of {len(chunks)} rows, not {tuple(tokens.shape)}."
                 )
-            self._group.send(ids, _FIRST)
+            self._group.send(tokens, _FIRST)
 
-    def expect(self, plan: Plan, sequences: dict[int, SequenceState]) -> None:
+    def expect(self, plan: Plan, inputs: InputBatch) -> None:
         """On the first stage, once the step's activations have left."""
         if chunks := senders(plan, self._stages, self._depth):
             assert self._group is not None
-            tokens = torch.empty(len(chunks), dtype=torch.int32)
-            places = [(sequences[chunk.slot], chunk.start + chunk.count) for chunk in chunks]
-            self._expected.append(
-                _PendingTokens(self._group.post_receive(tokens, _LAST), tokens, places)
-            )
-            if len(self._expected) > self._depth:
-                self._take_oldest()  # no longer in flight, so its tokens are here already
+            tokens = torch.empty(len(chunks), dtype=torch.int32, device=self._device.place)
+            receive = self._group.post_receive(tokens, _LAST)
+            self._pending.append(_PendingTokens(receive, tokens, [chunk.slot for chunk in chunks]))
+            if len(self._pending) > self._depth:
+                self._take_oldest(inputs)  # no longer in flight, so its tokens are here already
 
-    def complete(self, plan: Plan, sequences: dict[int, SequenceState]) -> None:
-        """On the first stage: learn the tokens that this plan starts from, and wait for no more."""
-        for chunk in plan.chunks:
-            sequence = sequences[chunk.slot]
-            if chunk.token is not None:
-                sequence.set_token(chunk.start, chunk.token)
-            while sequence.length <= chunk.start and self._expected:
-                self._take_oldest()
+    def complete(self, plan: Plan, inputs: InputBatch) -> None:
+        """On the first stage: take the tokens that this plan starts from, and wait for no more."""
+        for chunk in plan.chunks if self._pending else ():
+            while inputs.sequences[chunk.slot].length <= chunk.start and self._pending:
+                self._take_oldest(inputs)
+        if self._stages > 1 and self._depth == 1:  # the scheduler has seen them all
+            seen = {chunk.slot: chunk.token for chunk in plan.chunks if chunk.token is not None}
+            if seen:
+                tokens = self._device.upload(np.array(list(seen.values()), np.int32))
+                inputs.append_tokens(list(seen), tokens)
 
-    def _take_oldest(self) -> None:
-        receipt, tokens, places = self._expected.popleft()
-        receipt.wait()
-        for (sequence, position), token in zip(places, tokens.tolist(), strict=True):
-            sequence.set_token(position, token)
+    def drain(self, slots: set[int], inputs: InputBatch) -> None:
+        """Before these slots close. Their steps have returned, so their tokens have been sent."""
+        while any(slots.intersection(pending.slots) for pending in self._pending):
+            self._take_oldest(inputs)
+
+    def _take_oldest(self, inputs: InputBatch) -> None:
+        receive, tokens, slots = self._pending.popleft()
+        receive.wait()
+        inputs.append_tokens(slots, tokens)

@@ -35,7 +35,7 @@ class Transport:
         self._columns: Group | None = None
         self._stages: Group | None = None
         # The first stage is rank 0 and the last is rank 1. It is a group of its own, so that ids
-        # on their way back never queue behind activations. They are on the host on every device.
+        # on their way back never queue behind activations.
         self.tokens: Group | None = None
         if shard.stages == shard.tensor_ranks == 1:
             return
@@ -60,7 +60,7 @@ class Transport:
         if shard.stages > 1:
             self._stages = join("activations", shard.tensor_rank, shard.stage, shard.stages, gpu)
             if shard.first or shard.last:
-                self.tokens = join("sampled tokens", shard.tensor_rank, int(shard.last), 2, None)
+                self.tokens = join("sampled tokens", shard.tensor_rank, int(shard.last), 2, gpu)
         if gpu is not None and not shared_gpu:
             gpu.measure(lambda: self._warm_up(gpu.place))  # so that NCCL's buffers are counted
 
@@ -98,6 +98,10 @@ class Transport:
         self.gather(row, shard.columns(shard.tensor_ranks))
         if not shard.last:
             self.send_forward({"greeting": row})
+        if self.tokens is not None and shard.last:
+            self.tokens.send(row, 0)
+        elif self.tokens is not None:
+            self.tokens.receive(row, 1)
 
 
 def _gloo_options() -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,12 +10,11 @@ import torch
 
 from decoder_service.models.layer import Caches, new_caches
 from decoder_service.models.program import Gather
-from decoder_service.models.transformer import Transformer
 from decoder_service.models.weights import Weights, load_weights
-from decoder_service.worker.inputs import InputBatch
 from decoder_service.worker.memory import budget
-from decoder_service.worker.memory.profile_run import profile_run
+from decoder_service.worker.memory.profile_run import NewRunner, profile_run
 from decoder_service.worker.messages import MemoryState, RankConfig
+from decoder_service.worker.runner import ModelRunner
 from shared import cores
 from shared.device import Device
 from shared.model.checkpoint import Checkpoint
@@ -27,26 +26,27 @@ class ModelMemory:
     """It starts empty. `initialize` sizes the cache, and wakes it for the first time."""
 
     def __init__(
-        self, config: RankConfig, device: Device, ops: Ops, inputs: InputBatch, gather: Gather
+        self, config: RankConfig, device: Device, ops: Ops, new_runner: NewRunner, gather: Gather
     ) -> None:
         self._config, self._device, self._ops = config, device, ops
-        self._inputs, self._gather = inputs, gather
+        self._new_runner, self._gather = new_runner, gather
+        self._graphs = device.captures_graphs and not config.settings.enforce_eager
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._weights: Weights | None = None
         self._bring_back: Callable[[], None] | None = None  # while the weights are on the host
         self._caches: Caches | None = None
         self.kv_pages = 0
-        self.model: Transformer | None = None  # while both are on the device
+        self.runner: ModelRunner | None = None  # while both are on the device
 
     def initialize(self, ranks: int, region_bytes: int) -> MemoryBudget:
         """`ranks` use this device, and this one may hold copies of `region_bytes` of rows."""
         config, device = self._config, self._device
         self.set_memory_state(MemoryState(kv_cache=False))
         assert self._weights is not None
-        with cores.working():
-            usage = device.measure(
-                partial(profile_run, config, self._weights, self._inputs, self._ops)
-            )
+        run = partial(profile_run, config, self._weights, self._ops, self._new_runner, self._graphs)
+        with cores.working(), ExitStack() as stack:
+            usage = device.measure(lambda: stack.enter_context(closing(run())))
+        device.release()
         weights_bytes = sum(tensor.nbytes for tensor in self._weights.tensors())
         outside_bytes = max(0, usage.held_bytes - weights_bytes)
         on_cpu = device.place.type == "cpu"
@@ -68,9 +68,9 @@ class ModelMemory:
 
     def set_memory_state(self, wanted: MemoryState) -> None:
         """If this raises, asking for the earlier state again gives back what it had taken."""
-        if wanted != MemoryState() and self.model is not None:
-            self.model.close()
-            self.model = None
+        if wanted != MemoryState() and self.runner is not None:
+            self.runner.close()
+            self.runner = None
         if not wanted.kv_cache:
             self._caches = None
         if wanted.weights == "disk":
@@ -82,7 +82,7 @@ class ModelMemory:
                 self._allocate(wanted)
 
     def _allocate(self, wanted: MemoryState) -> None:
-        spec, shard, ops, inputs = self._config.spec, self._config.shard, self._ops, self._inputs
+        spec, shard, ops = self._config.spec, self._config.shard, self._ops
         if wanted.weights == "device":
             if self._weights is None:
                 checkpoint = Checkpoint(self._config.folder)
@@ -92,10 +92,11 @@ class ModelMemory:
                 self._bring_back = None
         if wanted.kv_cache and self._caches is None:
             self._caches = new_caches(spec, shard, ops, max(1, self.kv_pages), self._dtype)
-        if wanted == MemoryState() and self.model is None:
+        if wanted == MemoryState() and self.runner is None:
             assert self._weights is not None and self._caches is not None
-            parts = self._weights, self._caches, inputs.rows, inputs.angles
-            self.model = Transformer(spec, shard, *parts, ops, self._gather)
+            self.runner = self._new_runner(self._weights, self._caches, self._gather)
+            if self._graphs:
+                self.runner.capture_graphs()
 
 
 def _parent_bytes() -> int:

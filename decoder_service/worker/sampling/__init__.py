@@ -1,5 +1,1 @@
-"""From logits to tokens, in three separate stages: processing, the draw, and the scores.
-
-Whatever does not go through the kernels is numpy on one row, which runs on one thread and so
-cannot depend on the batch. On a GPU such a row visits the host; a plain greedy one does not.
-"""
+"""The last stage's part of a step. The arithmetic is on the device, in `shared/ops/sampling`."""

@@ -1,5 +1,7 @@
 """Follows a sequence through its grammar, with llguidance."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -14,22 +16,25 @@ class GrammarError(Exception):
 class Grammar:
     """It catches up with the tokens whenever it is asked, so resuming is no special case."""
 
-    def __init__(self, source: str, tokenizer: GrammarTokenizer) -> None:
+    def __init__(self, source: str, tokenizer: GrammarTokenizer, generated: Iterable[int]) -> None:
         self._source, self._tokenizer = source, tokenizer
         self._matcher: LLMatcher | None = None
-        self._consumed = 0
+        self._unconsumed = list(generated)
 
-    def forbidden(self, generated: NDArray[np.int32]) -> NDArray[np.bool_]:
-        """For each token, whether it may not follow `generated`."""
+    def advance(self, token: int) -> None:
+        self._unconsumed.append(token)
+
+    def allowed(self) -> NDArray[np.int32]:
+        """A set bit for each token that may come next."""
         matcher = self._matcher = self._matcher or self._begin()
-        for token in generated[self._consumed :].tolist():
+        for token in self._unconsumed:
             if not matcher.is_stopped():  # steps may go on after the end
                 matcher.consume_token(token)
-        self._consumed = len(generated)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)  # once stopped, the end tokens
+        self._unconsumed.clear()
+        bits = np.frombuffer(matcher.compute_bitmask(), np.int32)  # once stopped, the end tokens
         if matcher.is_error():
             raise GrammarError(matcher.get_error().strip().partition("\n")[0])
-        return np.unpackbits(~bits, count=self._tokenizer.size, bitorder="little").view(np.bool_)
+        return bits
 
     def _begin(self) -> LLMatcher:
         try:

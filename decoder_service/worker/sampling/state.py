@@ -1,41 +1,85 @@
-"""What the last stage keeps for one slot."""
+"""What the last stage keeps for each slot: options and counts on the device, and a grammar."""
 
-from collections import defaultdict
+import math
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from decoder_service.plan import SamplerSpec
+from decoder_service.plan import NewSequence, SamplerSpec
 from decoder_service.tokenizer.grammar import GrammarTokenizer
 from decoder_service.worker.sampling.grammar import Grammar
 from decoder_service.worker.sequence import SequenceState
+from shared.device import Device
+from shared.ops.sampling.interface import OPTION_COUNT, OPTIONS
+from shared.ops.sampling.rules import TokenRules
+
+# Within these, no option gives a NaN or a number that the kernels would flush to zero.
+_COLDEST, _HOTTEST, _TINIEST = 1e-37, 1e30, 1e-300
 
 
+@dataclass(frozen=True, slots=True)
 class SamplerState:
-    """A sequence and its options, laid out for use in every step.
+    sequence: SequenceState
+    spec: SamplerSpec
+    adjusts: bool  # it has a bias, a penalty or a ban
+    rules: Tensor | None  # the device's options hold its address
+    grammar: Grammar | None
 
-    Penalties and bans are worked out from the tokens each time, so they cannot fall out of step
-    with them, under async scheduling or after a preemption.
-    """
+
+class SamplerSlots:
+    """A slot's state follows from its tokens, so a sequence resumes anywhere by being opened."""
 
     def __init__(
-        self, sequence: SequenceState, spec: SamplerSpec, tokenizer: GrammarTokenizer
+        self, device: Device, slots: int, vocab_size: int, tokenizer: GrammarTokenizer
     ) -> None:
-        self.sequence, self.spec = sequence, spec
-        self.grammar = None if spec.grammar is None else Grammar(spec.grammar, tokenizer)
-        self.bias_tokens = np.array([token for token, _ in spec.logit_bias], np.intp)
-        self.bias_values = np.array([value for _, value in spec.logit_bias], np.float32)
-        # What would complete a bad word, by the tokens before it.
-        self.bad_endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for word in filter(None, spec.bad_words):
-            self.bad_endings[word[:-1]].append(word[-1])
-        self.bad_stem_lengths = sorted({len(stem) for stem in self.bad_endings})
-        self.adjusts = bool(  # it has a bias, a penalty or a ban
-            spec.presence_penalty
-            or spec.frequency_penalty
-            or spec.repetition_penalty != 1
-            or spec.no_repeat_ngram_size
-            or spec.logit_bias
-            or spec.bad_words
-            or spec.min_tokens
-            or spec.grammar is not None
-        )
+        self._device, self._vocab_size, self._tokenizer = device, vocab_size, tokenizer
+        self._rules: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+        self.states: dict[int, SamplerState] = {}
+        self.options = torch.empty(slots, OPTION_COUNT, dtype=torch.int64, device=device.place)
+        self.counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=device.place)
+
+    def open(self, new: NewSequence, sequence: SequenceState) -> None:
+        spec, rules = new.sampler, self._rules_of(new.sampler)
+        self._device.upload(self._options(new, rules), self.options[new.slot])
+        penalized = spec.repetition_penalty != 1 or spec.frequency_penalty or spec.presence_penalty
+        if penalized:
+            tokens = np.array(new.tokens, np.intp)
+            counts = 2 * np.bincount(tokens[new.prompt_length :], minlength=self._vocab_size)
+            counts[tokens[: new.prompt_length]] |= 1
+            self._device.upload(counts.astype(np.int32), self.counts[new.slot])
+        grammar = None
+        if spec.grammar is not None:
+            grammar = Grammar(spec.grammar, self._tokenizer, new.tokens[new.prompt_length :])
+        adjusts = bool(penalized or spec.no_repeat_ngram_size or grammar) or rules is not None
+        self.states[new.slot] = SamplerState(sequence, spec, adjusts, rules, grammar)
+
+    def _rules_of(self, spec: SamplerSpec) -> Tensor | None:
+        key = spec.logit_bias, spec.end_tokens if spec.min_tokens else (), spec.bad_words
+        if not any(key):
+            return None
+        if (rules := self._rules.get(key)) is None:
+            rules = self._rules[key] = self._device.upload(TokenRules.of(*key).packed())
+        return rules
+
+    def _options(self, new: NewSequence, rules: Tensor | None) -> np.ndarray:
+        spec = new.sampler
+        fields = {
+            "seed": spec.seed,
+            "choice": spec.choice,
+            "prompt_length": new.prompt_length,
+            "min_tokens": spec.min_tokens,
+            "no_repeat_ngram_size": spec.no_repeat_ngram_size,
+            "top_k": spec.top_k if spec.top_k < self._vocab_size else 0,
+            "rules": 0 if rules is None else rules.data_ptr(),
+            "temperature": spec.temperature and min(max(spec.temperature, _COLDEST), _HOTTEST),
+            "log_min_p": math.log(spec.min_p) if spec.min_p else -math.inf,
+            "top_p": max(spec.top_p, _TINIEST),
+            "repetition_penalty": max(spec.repetition_penalty, _TINIEST),
+            "frequency_penalty": spec.frequency_penalty,
+            "presence_penalty": spec.presence_penalty,
+        }
+        record = tuple(fields[name] for name in OPTIONS.names or ())
+        return np.array([record], OPTIONS).view(np.int64)

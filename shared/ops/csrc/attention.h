@@ -299,7 +299,10 @@ static i64 form_groups(const struct attention *call, struct group *groups) {
     return count;
 }
 
-static enum status attention(const struct attention *call, int threads) {
+static enum status attention(const struct attention *padded, int threads) {
+    struct attention real = *padded, *call = &real;
+    while (real.count && is_padding(&real.rows, real.count - 1))
+        memset(row_of(real.out, --real.count), 0, real.heads * real.cache.head_dim * sizeof(float));
     i64 count = form_groups(call, NULL), queries = call->count * call->heads;
     if (count <= 0) return count ? BAD_INDEX : DONE;
     struct attention_job job = {call, .group_count = count,

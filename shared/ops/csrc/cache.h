@@ -17,6 +17,8 @@ INLINE const int32_t *pages_of(const struct rows *rows, i64 row) {
     return rows->page_table + rows->slots[row] * rows->table_stride;
 }
 
+INLINE bool is_padding(const struct rows *rows, i64 row) { return rows->slots[row] == -1; }
+
 // Whether the row's positions from `first` to `last` lie in the page table, on pages that exist.
 static bool is_mapped(const struct cache *cache, const struct rows *rows, i64 row, i64 first,
                       i64 last) {
@@ -70,6 +72,7 @@ static void write_kv_row(const void *argument, i64 row) {
     const struct write_kv *call = argument;
     const struct cache *cache = &call->cache;
     i64 position = call->rows.positions[row], token = position % PANEL;
+    if (is_padding(&call->rows, row)) return;
     for (i64 head = 0; head < cache->kv_heads; head++) {
         char *block = block_of(cache, head, pages_of(&call->rows, row)[position / PANEL]);
         const float *k = row_of(call->k, row) + head * cache->head_dim;
@@ -86,7 +89,8 @@ static enum status write_kv(const struct write_kv *call, int threads) {
     const struct cache *cache = &call->cache;
     for (i64 row = 0; row < call->count; row++) {
         i64 position = call->rows.positions[row];
-        if (!is_mapped(cache, &call->rows, row, position, position)) return BAD_INDEX;
+        if (!is_padding(&call->rows, row) && !is_mapped(cache, &call->rows, row, position, position))
+            return BAD_INDEX;
     }
     return for_rows(write_kv_row, call, call->count, 8 * cache->kv_heads * cache->head_dim,
                     threads);

@@ -19,9 +19,13 @@ enum {
     MAX_HEAD_DIM = 256,
 };
 
-enum op { PACK, LINEAR, ACTIVATE, NORM, ROPE, WRITE_KV, ATTENTION, LOG_SOFTMAX, SAMPLE };
+enum op {
+    PACK, LINEAR, NORM, ROPE, WRITE_KV, ATTENTION, EMBED, ROPE_ANGLES, // the model
+    ADJUST, TRUNCATE, DRAW, SCORE,                                     // the sampler
+};
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
 enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU };
+enum drawn { DRAWN, ALL_FORBIDDEN, NOT_FINITE };
 enum status { DONE, OUT_OF_MEMORY, BAD_INDEX };
 
 struct matrix {
@@ -62,12 +66,6 @@ struct linear {
     i64 activation;
 };
 
-struct activate {
-    i64 count, width;
-    struct matrix x, out;
-    i64 activation;
-};
-
 struct norm {
     i64 count, heads, width;
     struct matrix x, out, residual;
@@ -98,18 +96,70 @@ struct attention {
     i64 window; // 0 for none
 };
 
-struct log_softmax {
+struct embed {
     i64 count, width;
-    struct matrix logits, out;
+    const char *table;
+    i64 dtype, vocabulary;
+    const int32_t *tokens;
+    i64 token_slots, token_positions;
+    const int32_t *slots, *positions;
+    struct matrix out;
+    double scale;
 };
 
-struct sample {
+struct rope_angles {
+    i64 count, half;
+    const int32_t *positions;
+    i64 axis_stride;
+    const int32_t *axes;
+    const float *frequencies;
+    struct matrix cos, sin;
+    double gain;
+};
+
+struct logits {
     i64 count, width;
-    struct matrix logits;
-    int32_t *out;
-    const float *temperatures; // NULL for argmax
-    const uint64_t *seeds;
-    const uint32_t *choices, *positions;
+    struct matrix matrix;
+};
+
+struct sampler_options {
+    uint64_t seed, choice;
+    i64 prompt_length, min_tokens, no_repeat_ngram_size, top_k;
+    const int32_t *rules;
+    double temperature, log_min_p, top_p, repetition_penalty, frequency_penalty, presence_penalty;
+};
+
+struct sampler_rows {
+    const struct sampler_options *options;
+    int32_t *tokens;
+    i64 positions;
+    int32_t *counts;
+    const int32_t *slots, *lengths;
+};
+
+struct adjust {
+    struct logits logits;
+    struct sampler_rows rows;
+    const uint32_t *masks;
+    const int32_t *mask_of_row;
+};
+
+struct truncate {
+    struct logits logits;
+    struct sampler_rows rows;
+};
+
+struct draw {
+    struct logits logits;
+    struct sampler_rows rows;
+    int32_t *tokens, *outcomes;
+};
+
+struct score {
+    struct logits logits;
+    const int32_t *tokens, *alternatives;
+    uint32_t *out;
+    i64 out_width;
 };
 
 struct call {
@@ -117,13 +167,16 @@ struct call {
     union {
         struct pack pack;
         struct linear linear;
-        struct activate activate;
         struct norm norm;
         struct rope rope;
         struct write_kv write_kv;
         struct attention attention;
-        struct log_softmax log_softmax;
-        struct sample sample;
+        struct embed embed;
+        struct rope_angles rope_angles;
+        struct adjust adjust;
+        struct truncate truncate;
+        struct draw draw;
+        struct score score;
         i64 fields[23];
     };
 };

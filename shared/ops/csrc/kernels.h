@@ -11,26 +11,30 @@
 #include "linear.h"
 #include "cache.h"
 #include "attention.h"
+#include "inputs.h"
+#include "logits.h"
 #include "sampler.h"
 
 enum status RUN(const struct call *call, int threads) {
-    const struct activate *activate = &call->activate;
     const struct norm *norm = &call->norm;
     const struct rope *rope = &call->rope;
-    const struct log_softmax *softmax = &call->log_softmax;
-    const struct sample *sample = &call->sample;
+    const struct rope_angles *angles = &call->rope_angles;
+    const struct logits *logits = &call->draw.logits; // each of the sampler's calls begins so
     switch ((enum op)call->op) {
     case PACK: return pack(&call->pack, threads);
     case LINEAR: return linear(&call->linear, threads);
     case WRITE_KV: return write_kv(&call->write_kv, threads);
     case ATTENTION: return attention(&call->attention, threads);
-    case ACTIVATE:
-        return for_rows(activate_row, activate, activate->count, activate->width, threads);
+    case EMBED: return embed(&call->embed, threads);
     case NORM: return for_rows(norm_row, norm, norm->count, norm->heads * norm->width, threads);
     case ROPE: return for_rows(rope_row, rope, rope->count, rope->heads * rope->half, threads);
-    case LOG_SOFTMAX:
-        return for_rows(log_softmax_row, softmax, softmax->count, softmax->width, threads);
-    case SAMPLE: return for_rows(sample_row, sample, sample->count, sample->width, threads);
+    case ROPE_ANGLES:
+        return for_rows(rope_angles_row, angles, angles->count, 32 * angles->half, threads);
+    case ADJUST: return for_rows(adjust_row, &call->adjust, logits->count, logits->width, threads);
+    case TRUNCATE:
+        return for_rows(truncate_row, &call->truncate, logits->count, logits->width, threads);
+    case DRAW: return for_rows(draw_row, &call->draw, logits->count, logits->width, threads);
+    case SCORE: return for_rows(score_row, &call->score, logits->count, logits->width, threads);
     }
     return BAD_INDEX;
 }

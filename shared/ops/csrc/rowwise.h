@@ -25,14 +25,6 @@ static enum status for_rows(row_fn *each, const void *call, i64 count, i64 width
     return DONE;
 }
 
-static void activate_row(const void *argument, i64 row) {
-    const struct activate call = *(const struct activate *)argument;
-    const float *x = row_of(call.x, row);
-    float *out = row_of(call.out, row);
-    for (i64 i = 0, n = call.width; i < n; i += LANES)
-        store_some(out + i, n - i, activated(call.activation, load_some(x + i, n - i, 0)));
-}
-
 static void norm_row(const void *argument, i64 row) {
     const struct norm call = *(const struct norm *)argument;
     const i64 n = call.width;

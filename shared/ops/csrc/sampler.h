@@ -1,28 +1,35 @@
-// The reductions over a row of logits.
+// The operations that read a row of logits: the draw and the scores.
 #pragma once
 
 enum { STRETCH = 256 }; // logits that are summed in float32, or searched for their maximum, at once
 
-static void log_softmax_row(const void *argument, i64 row) {
-    const struct log_softmax *call = argument;
-    const float *x = row_of(call->logits, row);
-    float *out = row_of(call->out, row);
-    const i64 n = call->width;
-    float top = largest_of(x, n), log_total = 0;
-    if (top == MINUS_INFINITY) {
-        top = 0;
-    } else {
-        double total = 0;
-        for (i64 start = 0; start < n; start += STRETCH) {
-            vec sum = splat(0);
-            for (i64 i = start; i < MIN(n, start + STRETCH); i += LANES)
-                sum += power_of_two((load_some(x + i, n - i, MINUS_INFINITY) - top) * LOG2_E);
-            total += sum_of_lanes(sum);
-        }
-        log_total = logarithm(total);
+static float log_of_total(const float *x, i64 n, float top) {
+    double total = 0;
+    for (i64 start = 0; start < n; start += STRETCH) {
+        vec sum = splat(0);
+        for (i64 i = start; i < MIN(n, start + STRETCH); i += LANES)
+            sum += power_of_two((load_some(x + i, n - i, MINUS_INFINITY) - top) * LOG2_E);
+        total += sum_of_lanes(sum);
     }
-    for (i64 i = 0; i < n; i += LANES)
-        store_some(out + i, n - i, load_some(x + i, n - i, 0) - top - log_total);
+    return logarithm(total);
+}
+
+static void score_row(const void *argument, i64 row) {
+    const struct score *call = argument;
+    const i64 n = call->logits.width, token = call->tokens[row], wanted = call->alternatives[row];
+    const float *x = row_of(call->logits.matrix, row);
+    if (wanted < 0) return;
+    uint32_t *out = call->out + row * call->out_width, rank = 1;
+    const float top = largest_of(x, n), own = x[token];
+    for (i64 id = 0; id < token; id++) rank += x[id] >= own;
+    for (i64 id = token; id < n; id++) rank += x[id] > own;
+    *out++ = bits_of(top), *out++ = bits_of(log_of_total(x, n, top));
+    *out++ = bits_of(own), *out++ = rank;
+    if (!wanted) return;
+    memset(out, 0, 2 * wanted * sizeof *out); // NaNs are never among the best
+    struct cutoff cutoff = find_cutoff(x, n, wanted, 0);
+    for (i64 id = 0; id < n; id++)
+        if (is_kept(&cutoff, x[id])) *out++ = id, *out++ = bits_of(x[id]);
 }
 
 static i64 argmax(const float *x, i64 n) {
@@ -50,28 +57,33 @@ static double gumbel(uint64_t random) {
     return -logarithm(u < 0.25 ? log_ratio(u / (2 - u)) : -logarithm(1 - u));
 }
 
-static i64 draw(const float *x, i64 n, double temperature, uint64_t key) {
+static i64 gumbel_max(const float *x, i64 n, uint64_t key) {
     double top = MINUS_INFINITY;
     i64 best = -1;
     for (i64 id = 0; id < n; id++) {
         uint64_t random = splitmix(key + SPLITMIX_STEP * (id + 1));
         // The leading zeros bound the noise, and all but a few tokens lose even with that bound.
         double bound = 0.6932 * (__builtin_clzll(random | 1) + 1);
-        if (!(x[id] + temperature * bound > top)) continue;
-        double score = x[id] + temperature * gumbel(random);
+        if (!(x[id] + bound > top)) continue;
+        double score = x[id] + gumbel(random);
         if (score > top) top = score, best = id;
     }
     return best;
 }
 
-static void sample_row(const void *argument, i64 row) {
-    const struct sample *call = argument;
-    const float *x = row_of(call->logits, row);
-    if (call->temperatures && call->temperatures[row] > 0) {
-        uint64_t key = splitmix(call->seeds[row] + SPLITMIX_STEP);
-        key = splitmix(key ^ ((uint64_t)call->choices[row] << 32 | call->positions[row]));
-        call->out[row] = draw(x, call->width, call->temperatures[row], key);
-    } else {
-        call->out[row] = argmax(x, call->width);
-    }
+static void draw_row(const void *argument, i64 row) {
+    const struct draw *call = argument;
+    const i64 n = call->logits.width, slot = call->rows.slots[row];
+    const i64 length = call->rows.lengths[row];
+    const struct sampler_options *options = &call->rows.options[slot];
+    const float *x = row_of(call->logits.matrix, row);
+    uint64_t key = splitmix(options->seed + SPLITMIX_STEP);
+    key = splitmix(key ^ (options->choice << 32 | length));
+    i64 token = options->temperature > 0 ? gumbel_max(x, n, key) : argmax(x, n);
+    enum drawn outcome = token < 0 ? ALL_FORBIDDEN : DRAWN;
+    if (has_nan_or_plus_infinity(x, n)) outcome = NOT_FINITE;
+    if (outcome != DRAWN) token = 0;
+    call->outcomes[row] = outcome;
+    call->tokens[row] = call->rows.tokens[slot * call->rows.positions + length] = token;
+    if (is_penalized(options)) call->rows.counts[slot * n + token] += 2;
 }

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.ops.forms import checked, head_count
+from shared.ops.forms import checked, dense, head_count
 from shared.ops.gpu import attention, linear, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
+from shared.ops.sampling.launching import KernelSamplerOps
 
 _MAX_HEAD_DIM = 256
 _BLOCK = 1024
@@ -42,6 +43,7 @@ class TritonOps(Ops):
         super().__init__()
         self.device = torch.empty(0, device=device).device  # with its index
         self._checked = functools.partial(checked, self.device)
+        self.sampler = KernelSamplerOps(self.device, self._launch_sampler)
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.build = hashlib.sha256(code + triton.__version__.encode()).hexdigest()[:16]
         self._parts = torch.empty(_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
@@ -120,11 +122,39 @@ class TritonOps(Ops):
             num_stages=tile.stages,
         )
 
-    def activate(self, x: Tensor, out: Tensor, activation: Activation) -> None:
-        count, width = x.shape
-        grid = count, triton.cdiv(width, _BLOCK)
-        matrices = *self._matrix(x, count, width), *self._matrix(out, count, width)
-        self.launch(linear.activate, grid, *matrices, width, ACTIVATION=activation, BLOCK=_BLOCK)
+    def embed(
+        self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float
+    ) -> None:
+        count, width = len(rows.slots), table.shape[1]
+        self.launch(
+            rowwise.embed,
+            (count, triton.cdiv(width, _BLOCK)),
+            *(dense(self.device, table, table.dtype, *table.shape), width),
+            *(self._checked(tokens, torch.int32, *tokens.shape), tokens.stride(0)),
+            *(self._checked(v, torch.int32, count) for v in (rows.slots, rows.positions)),
+            *(*self._matrix(out, count, width), float(scale)),
+            BLOCK=_BLOCK,
+        )
+
+    def rope_angles(
+        self,
+        positions: Tensor,
+        axes: Tensor,
+        frequencies: Tensor,
+        gain: float,
+        cos: Tensor,
+        sin: Tensor,
+    ) -> None:
+        count, half = cos.shape
+        self.launch(
+            rowwise.rope_angles,
+            (count,),
+            *(self._checked(positions, torch.int32, len(positions), count), positions.stride(0)),
+            self._checked(axes, torch.int32, half),
+            *(self._checked(frequencies, torch.float32, half), half, float(gain)),
+            *(*self._matrix(cos, count, half), *self._matrix(sin, count, half)),
+            BLOCK=_MAX_HEAD_DIM // 2,
+        )
 
     def norm(
         self,
@@ -247,37 +277,8 @@ class TritonOps(Ops):
         if result is not out:
             out.copy_(result)
 
-    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
-        count, width = logits.shape
-        matrices = *self._matrix(logits, count, width), *self._matrix(out, count, width)
-        self.launch(sampler.log_softmax, (count,), *matrices, width, BLOCK=4 * _BLOCK, num_warps=16)
-
-    def argmax(self, logits: Tensor, out: Tensor) -> None:
-        self._choose(logits, out, None, None, None, None)
-
-    def sample(
-        self,
-        logits: Tensor,
-        temperatures: Tensor,
-        seeds: Tensor,
-        choices: Tensor,
-        positions: Tensor,
-        out: Tensor,
-    ) -> None:
-        count = logits.shape[0]
-        self._choose(
-            logits,
-            out,
-            self._checked(temperatures, torch.float32, count),
-            self._checked(seeds, torch.int64, count),
-            self._checked(choices, torch.int32, count),
-            self._checked(positions, torch.int32, count),
-        )
-
-    def _choose(self, logits: Tensor, out: Tensor, *noise: Tensor | None) -> None:
-        count, width = logits.shape
-        fields = *self._matrix(logits, count, width), width, self._checked(out, torch.int32, count)
-        self.launch(sampler.sample, (count,), *fields, *noise, BLOCK=2 * _BLOCK, num_warps=16)
+    def _launch_sampler(self, name: str, count: int, *fields: Argument) -> None:
+        self.launch(sampler.KERNELS[name], (count,), *fields, BLOCK=4 * _BLOCK, num_warps=16)
 
     def _matrix(self, x: Tensor | None, rows: int, columns: int) -> tuple[Argument, ...]:
         if x is None:

@@ -1,9 +1,54 @@
-"""Norms, RoPE and the write to the cache. No program sees more than one row."""
+"""Embeddings, norms, RoPE and the write to the cache. No program sees more than one row."""
 
 import triton.language as tl
 
 from shared.ops.gpu.attention import token_offset
 from shared.ops.gpu.jit import inline, kernel
+
+
+@kernel()
+def embed(
+    table: tl.tensor,
+    width: tl.tensor,
+    tokens: tl.tensor,
+    tokens_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    scale: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot, columns = (
+        tl.load(slots + row).to(tl.int64),
+        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK),
+    )
+    token = tl.load(tokens + slot * tokens_stride + tl.load(positions + row), slot >= 0, 0)
+    x = tl.load(table + token.to(tl.int64) * width + columns, (columns < width) & (slot >= 0), 0.0)
+    tl.store(out + row * out_stride + columns, x.to(tl.float32) * scale, columns < width)
+
+
+@kernel()
+def rope_angles(
+    positions: tl.tensor,
+    axis_stride: tl.tensor,
+    axes: tl.tensor,
+    frequencies: tl.tensor,
+    half: tl.tensor,
+    gain: tl.tensor,
+    cos: tl.tensor,
+    cos_stride: tl.tensor,
+    sin: tl.tensor,
+    sin_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = lanes < half
+    position = tl.load(positions + tl.load(axes + lanes, inside, 0) * axis_stride + row)
+    angle = (position.to(tl.float32) * tl.load(frequencies + lanes, inside, 0.0)).to(tl.float64)
+    tl.store(cos + row * cos_stride + lanes, tl.cos(angle).to(tl.float32) * gain, inside)
+    tl.store(sin + row * sin_stride + lanes, tl.sin(angle).to(tl.float32) * gain, inside)
 
 
 @kernel()
@@ -77,14 +122,15 @@ def rope_kv(
         sines = tl.load(sin + row * sin_stride + lane)
         _rotate(q + row * q_stride + columns, head < heads, cosines, sines, HALF)
     if k is not None:
-        inside = head < kv_heads
+        slot = tl.load(slots + row).to(tl.int64)
+        inside = (head < kv_heads) & (slot >= 0)
         keys, values = k + row * k_stride + columns, v + row * v_stride + columns
         if q is not None:
             low, high = _rotate(keys, inside, cosines, sines, HALF)
         else:
             low, high = tl.load(keys, inside), tl.load(keys + HALF, inside)
-        pages = page_table + tl.load(slots + row).to(tl.int64) * table_stride
-        token = token_offset(pages, tl.load(positions + row), True, kv_heads, 2 * HALF)
+        pages = page_table + slot * table_stride
+        token = token_offset(pages, tl.load(positions + row), slot >= 0, kv_heads, 2 * HALF)
         at = cache + token + head * (4 * HALF) + lane
         tl.store(at, low, inside)
         tl.store(at + HALF, high, inside)

@@ -98,6 +98,8 @@ def test_two_stages_outlast_an_idle_spell_and_report_a_death(tiny, expected, tem
 
         with pytest.raises(TimeoutError):  # longer than every deadline, with a receive posted
             blocking.run(asyncio.wait_for(pipeline.failure(), 3.5))
+        pipeline.submit(Plan(1, closes=(0,)))
+        blocking.result()
         assert generate(blocking, JOBS) == expected
 
         last.kill()

@@ -9,7 +9,7 @@ import torch
 
 from decoder_service.models import describe_model
 from decoder_service.models.layer import weight_shapes
-from decoder_service.models.rotary import Rotary
+from tests.support.rotary import angles
 
 pytestmark = pytest.mark.ci
 
@@ -65,10 +65,9 @@ def test_shapes_windows_and_angles_are_those_of_transformers(name):
     assert spec.windows == tuple(getattr(each, "sliding_window", None) for each in attentions)
     assert spec.attention_scale == attentions[0].scaling
 
-    rotary, axes = Rotary(spec), 3 if spec.rotary_axes else 1
+    axes = 3 if spec.rotary_axes else 1
     positions = torch.randint(200, (9, axes), generator=torch.Generator().manual_seed(0)).int()
-    ours = np.empty((9, *rotary.shape), np.float32)
-    rotary.fill(positions.numpy(), ours)
+    ours = angles(spec, positions)
     their_rotary = type(text.rotary_emb)(text.config)
     ids = positions.T[:, None] if spec.rotary_axes else positions.T
     kinds = [("full_attention",), ("sliding_attention",)] if spec.window_rope else [()]

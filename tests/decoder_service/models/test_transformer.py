@@ -8,7 +8,6 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from decoder_service.models import describe_model
-from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard, plan_shards
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import SamplerSpec
@@ -16,6 +15,7 @@ from shared.model.checkpoint import Checkpoint
 from shared.ops import load_ops
 from splitserve.protocol.errors import StartupError
 from tests.support.ranks import Job, generate, prompt, ranks
+from tests.support.rotary import angles
 
 JOBS = [
     Job(prompt(1, 18), 3, SamplerSpec(digests=True, logprobs=2, prompt_logprobs=1)),
@@ -128,14 +128,10 @@ def test_more_ranks_than_layers_or_heads_are_refused(tiny, pp, tp, message):
 
 
 def test_a_positions_angles_do_not_depend_on_its_neighbours(tiny):
-    rotary = Rotary(structs.replace(describe_model(Checkpoint(tiny)), head_dim=22))
-
-    def angles(positions):
-        out = np.empty((len(positions), *rotary.shape), np.float32)
-        rotary.fill(positions[:, None], out)
-        return out
-
+    spec = structs.replace(describe_model(Checkpoint(tiny)), head_dim=22)
     positions = np.random.default_rng(0).integers(2 ** (np.arange(2000) % 23), dtype=np.int32)
-    together = angles(positions)
-    assert np.array_equal(together, np.concatenate([angles(one) for one in positions[:, None]]))
-    assert not np.array_equal(together, angles(positions + 1))
+    together = angles(spec, positions[:, None])
+    assert np.array_equal(
+        together, np.concatenate([angles(spec, one) for one in positions[:, None, None]])
+    )
+    assert not np.array_equal(together, angles(spec, positions[:, None] + 1))

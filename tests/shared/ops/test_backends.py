@@ -90,7 +90,7 @@ def test_a_replay_reads_inputs_and_positions_anew(ops):
 def test_a_replay_keeps_its_tensors_alive(native):
     inputs, out = [torch.ones(1, 4)], torch.empty(1, 4)
     alive = weakref.ref(inputs[0])
-    replay = native.capture(lambda: native.activate(inputs.pop(), out, "silu"))
+    replay = native.capture(lambda: native.norm(inputs.pop(), torch.ones(4), out, 1e-5))
     assert alive() is not None
     del replay
     assert alive() is None

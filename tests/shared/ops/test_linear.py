@@ -54,8 +54,7 @@ def test_the_gate_is_activated_and_multiplies_the_up_projection(ops, dtype, acti
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
 def test_activations_hold_over_the_whole_range(ops, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e15, -200, 200, 1e15])])[None]
-    out = torch.empty_like(x)
-    ops.activate(x, out, activation)
+    out = linear(ops, torch.ones(1, 1), ops.pack(x.T.contiguous()), activation=activation)
     expected = ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(out.double(), expected, atol=1e-6, rtol=1e-6)
 

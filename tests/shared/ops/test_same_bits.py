@@ -30,10 +30,6 @@ def gated_linear(ops, dtype, width):
     )
 
 
-def activate(ops, dtype, width):
-    return lambda x, at: into(x, lambda out: ops.activate(x, out, "gelu_tanh"))
-
-
 def rms_norm(ops, dtype, width):
     weight = torch.randn(width // 2)
     return lambda x, at: into(x, lambda out: ops.norm(x, weight, out, 1e-5))
@@ -47,21 +43,6 @@ def layer_norm(ops, dtype, width):
 def rope(ops, dtype, width):
     cos, sin = torch.randn(2, ROWS, width // 2)
     return lambda x, at: into(x, lambda out: ops.rope(out, cos[at], sin[at]))
-
-
-def log_softmax(ops, dtype, width):
-    return lambda x, at: into(x, lambda out: ops.log_softmax(x, out))
-
-
-def sample(ops, dtype, width):
-    temperatures, seeds = (torch.arange(ROWS) % 3).float(), torch.arange(ROWS)
-
-    def compute(x, at):
-        ids, counters = torch.empty(len(x), dtype=torch.int32), seeds[at].int()
-        ops.sample(x, temperatures[at], seeds[at], counters, counters, ids)
-        return x.gather(1, ids[:, None].long())
-
-    return compute
 
 
 def attention(ops, dtype, width):
@@ -91,7 +72,7 @@ def into(initial, write):
 
 CASES = [
     *((kernel, dtype) for kernel in (linear, gated_linear, attention) for dtype in FULL_AND_HALF),
-    *((kernel, None) for kernel in (activate, rms_norm, layer_norm, rope, log_softmax, sample)),
+    *((kernel, None) for kernel in (rms_norm, layer_norm, rope)),
 ]
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"), CASES, ids=lambda v: getattr(v, "__name__", str(v))

@@ -10,11 +10,15 @@ import pytest
 import torch
 
 from shared.ops import AttentionMetadata
+from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
 from tests.support.devices import INTERPRETED
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 
-KERNELS = {"linear", "activate", "norm", "rope_kv", "attention", "merge", "log_softmax", "sample"}
+KERNELS = {
+    *("embed", "rope_angles", "linear", "norm", "rope_kv", "attention", "merge"),
+    *("adjust", "truncate", "draw", "score"),
+}
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has less than sm_80 itself
 
 
@@ -88,13 +92,20 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     x, angles, weight = matrix(heads * head_dim), matrix(head_dim // 2), torch.zeros(head_dim)
     ops.write_kv(x, x, cache, where)
     ops.rope(x, angles, angles)
-    ops.activate(x, x, "gelu")
-    ops.activate(x, x, "quick_gelu")
     ops.norm(x, weight, x, 1e-5)
     ops.norm(x, weight, x, 1e-5, center=True, bias=weight, residual=x)
-    ops.log_softmax(x, x)
-    ops.argmax(x, ints())
-    ops.sample(x, ints(torch.float32), ints(torch.int64), ints(), ints(), ints())
+    table = torch.zeros(2, x.shape[1], dtype=torch.int32)
+    ops.embed(table.to(dtype), table, where, x, 1.0)
+    axes = torch.zeros(head_dim // 2, dtype=torch.int32)
+    ops.rope_angles(ints()[None], axes, axes.float(), 1.0, angles, angles)
+    slots = SamplerRows(
+        torch.zeros(2, OPTION_COUNT, dtype=torch.int64), table, table, ints(), ints()
+    )
+    masks = GrammarMasks(torch.zeros(1, x.shape[1] // 32, dtype=torch.int32), ints())
+    ops.sampler.adjust(x, slots, masks)
+    ops.sampler.truncate(x, slots)
+    ops.sampler.draw(x, slots, ints(), ints())
+    ops.sampler.score(x, ints(), ints(), torch.zeros(rows, 6, dtype=torch.int32))
 
 
 def makers(rows, shift):

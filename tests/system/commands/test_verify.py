@@ -10,11 +10,10 @@ FAULTS = """
 import os, pathlib, sys
 
 if "decoder_service.worker" in sys.orig_argv:
-    import numpy as np
     from decoder_service.models.transformer import Transformer
-    from decoder_service.worker.sampling import drawing, processing
+    from shared.ops.sampling.launching import KernelSamplerOps as Kernels
 
-    logits, process_logits, draw = Transformer.logits, processing.process_logits, drawing.draw
+    logits, truncate, draw = Transformer.logits, Kernels.truncate, Kernels.draw
     fault = None
 
     def faulty_logits(self, rows):
@@ -26,16 +25,16 @@ if "decoder_service.worker" in sys.orig_argv:
             result[:, 7] += 1e-4
         return result
 
-    def faulty_process_logits(row, state):
-        process_logits(row, state)
+    def faulty_truncate(self, logits, rows):
+        truncate(self, logits, rows)
         if fault == "logit processing":
-            row[row.argmax()] = np.nextafter(row.max(), np.float32("inf"))
+            logits[range(len(logits)), logits.argmax(1)] += 1e-6
 
-    def faulty_draw(ops, processed, states):
-        return [token ^ (fault == "sampler") for token in draw(ops, processed, states)]
+    def faulty_draw(self, logits, rows, tokens, outcomes):
+        draw(self, logits, rows, tokens, outcomes)
+        tokens ^= int(fault == "sampler")
 
-    Transformer.logits = faulty_logits
-    processing.process_logits, drawing.draw = faulty_process_logits, faulty_draw
+    Transformer.logits, Kernels.truncate, Kernels.draw = faulty_logits, faulty_truncate, faulty_draw
 """
 
 

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from decoder_service.models.shard import Shard
 from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
@@ -11,7 +12,6 @@ from decoder_service.worker.distributed.groups import Group, PendingReceive
 from decoder_service.worker.distributed.token_exchange import TokenExchange
 from decoder_service.worker.distributed.transport import Transport
 from decoder_service.worker.sampling.sampler import Sampler
-from decoder_service.worker.sequence import SequenceState
 from tests.support.ranks import Job, RankFailedError, generate, pages_of, prompt, ranks
 
 TOKENS = "sampled tokens"
@@ -73,36 +73,29 @@ def test_each_receive_has_its_send(tiny, talk, expected, pp, tp):
     assert {name[:7] for name, _, _ in talk} == {"stage 0", f"stage {pp - 1}"}
 
 
-def test_the_send_follows_the_state_update(tiny, talk, expected, monkeypatch):
-    set_token = SequenceState.set_token
-
-    def watched(self, position, token):
-        set_token(self, position, token)
-        talk.append((threading.current_thread().name, "learn", [int(self.tokens[-1])]))
-
-    monkeypatch.setattr(SequenceState, "set_token", watched)
+def test_the_last_stage_sends_each_token_that_it_draws(tiny, talk, expected):
     with ranks(tiny, pp=2) as running:
         generate(running, JOBS[:1])
     last_stage = [(kind, ids) for name, kind, ids in talk if name.startswith("stage 1")]
-    assert last_stage == [(kind, [token]) for token in expected[0] for kind in ("learn", "send")]
+    assert last_stage == [("send", [token]) for token in expected[0]]
 
 
 def test_two_steps_with_disjoint_requests_are_in_flight_at_once(tiny, expected, monkeypatch):
     second_has_begun = threading.Event()
-    send_forward, step = Transport.send_forward, Sampler.step
+    send_forward, step = Transport.send_forward, Sampler.launch
 
     def announce(self, tensors):
         if len(tensors["hidden"]) == len(JOBS[1].tokens):
             second_has_begun.set()
         send_forward(self, tensors)
 
-    def hold(self, plan, logits):
+    def hold(self, *arguments):
         assert second_has_begun.wait(60), "the first stage waited for tokens that it does not need"
-        return step(self, plan, logits)
+        return step(self, *arguments)
 
     monkeypatch.setattr(Transport, "send_forward", announce)
-    monkeypatch.setattr(Sampler, "step", hold)
     with ranks(tiny, pp=2) as running:
+        monkeypatch.setattr(Sampler, "launch", hold)
         running.submit(first_step(0, 0, JOBS[0]))
         running.submit(first_step(1, 1, JOBS[1]))
         assert [running.result().samples[0].token for _ in JOBS] == [e[0] for e in expected]
@@ -151,7 +144,7 @@ def test_rows_of_more_than_one_token_are_refused(tmp_path, tokens):
     with ThreadPoolExecutor(2) as pool:
         _, last = pool.map(lambda stage: Transport(Shard(stage, 2), f"{tmp_path}/r", 5), range(2))
     with pytest.raises(ValueError, match="one token for each of 1 rows"):
-        TokenExchange(last.tokens, 2, 3).send(first_step(0, 0, JOBS[0]), tokens)
+        TokenExchange(last.tokens, 2, 3, None).send(first_step(0, 0, JOBS[0]), torch.tensor(tokens))
 
 
 def test_a_chunk_of_more_than_one_sampled_token_is_refused(tiny):

@@ -117,8 +117,8 @@ def test_a_rank_allocates_under_the_shared_lock_and_measures_outside_it(tiny, mo
 
     monkeypatch.setattr(rank, "open_device", lambda _: Watched())
     monkeypatch.setattr(model_memory, "load_weights", watch("weights", model_memory.load_weights))
-    monkeypatch.setattr(model_memory, "Transformer", watch("buffers", model_memory.Transformer))
+    monkeypatch.setattr(rank, "ModelRunner", watch("buffers", rank.ModelRunner))
     with Rank(starts(tiny, kv_cache_tokens=256)[0]) as running:
         running.set_memory_state(MemoryState("disk", kv_cache=False))
         running.set_memory_state(MemoryState())
-    assert " ".join(events) == "[ weights ] measure [ buffers ] [ weights buffers ]"
+    assert " ".join(events) == "[ weights ] measure buffers [ buffers ] [ weights buffers ]"

@@ -65,10 +65,9 @@ def test_a_tokenizer_may_know_more_tokens_than_its_model(tiny, tmp_path):
     larger.save_pretrained(tmp_path)
     ends = (larger.eos_token_id,)
     source = GrammarCompiler(larger, 450, ends).compile(StructuredOutputs(regex="a"))
-    forbidden = Grammar(source, GrammarTokenizer(tmp_path, 450, ends)).forbidden(
-        np.zeros(0, np.int32)
-    )
-    assert len(forbidden) == 450 and larger.decode(np.flatnonzero(~forbidden).tolist()) == "a"
+    bits = Grammar(source, GrammarTokenizer(tmp_path, 450, ends), ()).allowed()
+    allowed = np.unpackbits(bits.view(np.uint8), count=450, bitorder="little")
+    assert larger.decode(np.flatnonzero(allowed).tolist()) == "a"
 
 
 def test_an_answer_matches_its_regex(answer_to):

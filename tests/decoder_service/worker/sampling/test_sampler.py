@@ -8,15 +8,12 @@ import pytest
 import torch
 from scipy import stats
 
-from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
-from decoder_service.worker.sampling.processing import process_logits
-from decoder_service.worker.sampling.sampler import Sampler
-from decoder_service.worker.sampling.state import SamplerState
-from decoder_service.worker.sequence import SequenceState
+from decoder_service.plan import SamplerSpec
 from shared.ops import load_ops
+from tests.support.sampling import SamplerRig
 
 VOCAB = 24
-OPS = load_ops(torch.device("cpu"))
+OPS, REFERENCE = (load_ops(torch.device("cpu"), name) for name in (None, "reference"))
 
 
 def logits_of(seed):
@@ -64,28 +61,17 @@ def by_definition(logits, prompt, answer, spec):
     return p
 
 
-def sequence_of(prompt, answer, spec):
-    return SequenceState(NewSequence(0, prompt + answer, len(prompt), spec), 64)
-
-
-def processed(logits, prompt, answer, spec):
-    row = np.array(logits, np.float32)
-    process_logits(row, SamplerState(sequence_of(prompt, answer, spec), spec, None))
-    if spec.temperature == 0:
-        return np.eye(VOCAB)[row.argmax()]
-    return torch.from_numpy(row).double().softmax(0).numpy()
+def processed(ops, cases, spec):
+    """The distribution for each (logits, prompt, answer)."""
+    rig = SamplerRig(ops, VOCAB, [(prompt, answer, spec) for _, prompt, answer in cases])
+    rig.step([logits for logits, _, _ in cases])
+    return rig.processed.double().softmax(1).numpy()
 
 
 def run(logits, specs, steps=1, prompt=(1, 2)):
     """Each spec's samples, from a model that always gives `logits`."""
-    sampler, samples = Sampler(OPS, None), []
-    for slot, spec in enumerate(specs):
-        sampler.open(slot, sequence_of(prompt, (), spec), spec)
-    for step in range(steps):
-        chunks = tuple(Chunk(slot, len(prompt) + step - 1, 1, True) for slot in range(len(specs)))
-        result = sampler.step(Plan(step, chunks=chunks), lambda r: torch.tensor([logits] * len(r)))
-        samples.append(result.samples)
-    return list(zip(*samples, strict=True))
+    rig = SamplerRig(OPS, VOCAB, [(prompt, (), spec) for spec in specs])
+    return list(zip(*[rig.step(logits) for _ in range(steps)], strict=True))
 
 
 OPTIONS = [
@@ -128,14 +114,15 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_each_option_does_what_its_definition_says(options):
-    spec, mattered = SamplerSpec(**{"temperature": 1.0, **options}), False
+@pytest.mark.parametrize("ops", [OPS, REFERENCE], ids=lambda ops: ops.name)
+def test_each_option_does_what_its_definition_says(ops, options):
+    spec, cases, mattered = SamplerSpec(**{"temperature": 1.0, **options}), [], False
     for seed in range(60):
         rng = random.Random(seed)
         prompt = tuple(rng.choices(range(4), k=rng.randint(1, 8)))
-        answer = tuple(rng.choices(range(3), k=rng.randint(0, 8)))
-        case = logits_of(seed), prompt, answer
-        ours, wanted = processed(*case, spec), by_definition(*case, spec)
+        cases.append((logits_of(seed), prompt, tuple(rng.choices(range(3), k=rng.randint(0, 8)))))
+    for seed, (case, ours) in enumerate(zip(cases, processed(ops, cases, spec), strict=True)):
+        wanted = by_definition(*case, spec)
         np.testing.assert_allclose(ours, wanted, rtol=1e-4, atol=1e-30, err_msg=f"seed {seed}")
         mattered |= not np.allclose(ours, by_definition(*case, SamplerSpec(temperature=1.0)))
     assert mattered
@@ -156,9 +143,11 @@ def test_top_p_on_a_large_vocabulary_keeps_what_a_full_sort_keeps():
         row = np.random.default_rng(seed).normal(0, spread, 49280).astype(np.float32)
         order = np.argsort(-row, kind="stable")
         mass = torch.from_numpy(row[order]).double().softmax(0).cumsum(0).numpy()
-        spec = SamplerSpec(temperature=1.0, top_p=top_p)
-        process_logits(row, SamplerState(sequence_of((1,), (), spec), spec, None))
-        assert set(np.flatnonzero(row > -np.inf)) == set(order[: mass.searchsorted(top_p) + 1])
+        rig = SamplerRig(OPS, len(row), [((1,), (), SamplerSpec(temperature=1.0, top_p=top_p))])
+        rig.step(row)
+        assert set(np.flatnonzero(rig.processed[0] > -np.inf)) == set(
+            order[: mass.searchsorted(top_p) + 1]
+        )
 
 
 @pytest.mark.parametrize(
@@ -254,7 +243,7 @@ def test_extreme_options_in_any_mix_still_give_a_token():
 
 
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
-def test_logits_that_overflowed_fail_no_rank(broken):
+def test_logits_that_overflowed_are_the_servers_fault_and_fail_no_rank(broken):
     specs = [SamplerSpec(), SamplerSpec(temperature=1.0, top_p=0.5, top_k=3, logprobs=2)]
     for logits in ([broken] * VOCAB, [broken, *logits_of(1)[1:]]):
-        assert all(0 <= sample.token < VOCAB for [sample] in run(logits, specs))
+        assert all(s.token == 0 and s.fault and "NaN" in s.error for [s] in run(logits, specs))

@@ -1,0 +1,78 @@
+"""What a rank computes with while it is awake: its inputs, its stage and its sampler."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from decoder_service.models.layer import Caches
+from decoder_service.models.program import Gather
+from decoder_service.models.transformer import Transformer
+from decoder_service.models.weights import Weights
+from decoder_service.plan import Chunk, NewSequence
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.inputs import InputBatch
+from decoder_service.worker.messages import RankConfig
+from decoder_service.worker.sampling.sampler import Sampler
+from decoder_service.worker.sampling.state import SamplerSlots
+from shared.device import Device
+from shared.ops import Ops
+
+# A larger step keeps a GPU busy for longer than Python takes to launch it.
+GRAPH_SIZES = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512
+_LEAST_LOGIT_ROWS = 64  # so that a prompt is not scored in many small passes
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        config: RankConfig,
+        device: Device,
+        ops: Ops,
+        tokenizer: GrammarTokenizer,
+        weights: Weights,
+        caches: Caches,
+        gather: Gather,
+    ) -> None:
+        spec, shard, slots = config.spec, config.shard, config.settings.max_num_seqs
+        self._device = device
+        self.inputs = inputs = InputBatch(config, device)
+        # Enough for every sequence that can sample in one step, which so reads the head once.
+        self.logit_rows = min(max(slots, _LEAST_LOGIT_ROWS), inputs.max_rows) * shard.last
+        self.model = Transformer(
+            spec, shard, weights, caches, inputs.tensors, self.logit_rows, ops, gather
+        )
+        self.sampler = None
+        if shard.last:
+            states = SamplerSlots(device, slots, spec.vocab_size, tokenizer)
+            tokens = inputs.tensors.tokens
+            self.sampler = Sampler(ops.sampler, device, states, tokens, self.logit_rows)
+        # The settings alone decide this, since a stage's ranks must gather the same rows.
+        self._sizes = []
+        if device.captures_graphs and not config.settings.enforce_eager:
+            self._sizes = sorted({min(size, inputs.max_rows) for size in GRAPH_SIZES})
+
+    def close(self) -> None:
+        self.model.close()
+
+    def capture_graphs(self) -> None:
+        """Before the first step: every row is still padding, so the warm-up runs write nothing."""
+        self.model.capture_graphs(self._sizes, self._device.capture_graph)
+
+    def open_slots(self, opens: Iterable[NewSequence]) -> None:
+        for new in opens:
+            sequence = self.inputs.open(new)
+            if self.sampler is not None:
+                self.sampler.slots.open(new, sequence)
+
+    def close_slots(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            del self.inputs.sequences[slot]
+            if self.sampler is not None:
+                del self.sampler.slots.states[slot]
+
+    def place(self, chunks: tuple[Chunk, ...]) -> tuple[int, int]:
+        """Upload a step's inputs. Returns its number of rows, and that with padding."""
+        count = sum(chunk.count for chunk in chunks)
+        index = bisect_left(self._sizes, count)
+        padded = self._sizes[index] if index < len(self._sizes) else count
+        self.inputs.place(chunks, padded)
+        return count, padded

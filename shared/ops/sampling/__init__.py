@@ -1,0 +1,1 @@
+"""From logits to tokens and log-probabilities: the interface, and what its backends share."""

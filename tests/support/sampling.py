@@ -1,0 +1,36 @@
+"""The real sampler, on made-up logits."""
+
+import torch
+
+from decoder_service.plan import Chunk, NewSequence, Plan
+from decoder_service.worker.sampling.sampler import Sampler
+from decoder_service.worker.sampling.state import SamplerSlots
+from decoder_service.worker.sequence import SequenceState
+from shared.device import open_device
+
+STEPS = 64
+
+
+class SamplerRig:
+    """Slot i has case i, a (prompt, answer so far, spec)."""
+
+    def __init__(self, ops, vocab_size, cases):
+        self._device, count = open_device(ops.device), len(cases)
+        longest = max(len(prompt) + len(answer) for prompt, answer, _ in cases)
+        tokens = torch.zeros(count, longest + STEPS, dtype=torch.int32, device=ops.device)
+        slots = SamplerSlots(self._device, count, vocab_size, None)
+        self.sampler = Sampler(ops.sampler, self._device, slots, tokens, count)
+        for slot, (prompt, answer, spec) in enumerate(cases):
+            new = NewSequence(slot, (*prompt, *answer), len(prompt), spec)
+            tokens[slot, : len(new.tokens)] = torch.tensor(new.tokens)
+            slots.open(new, SequenceState(new))
+
+    def step(self, logits):
+        """A sample for each slot. Unless one is scored, they were drawn from `processed`."""
+        states = self.sampler.slots.states
+        chunks = tuple(Chunk(slot, s.sequence.length - 1, 1, True) for slot, s in states.items())
+        logits = torch.as_tensor(logits, dtype=torch.float32).expand(len(chunks), -1)
+        self.processed = logits.to(self._device.place, copy=True).contiguous()
+        pending = self.sampler.launch(Plan(0, chunks=chunks), lambda _: self.processed, None)
+        self._device.synchronize()
+        return pending.samples()
