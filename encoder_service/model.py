@@ -1,6 +1,7 @@
 """The encoder's weights on their device, and the identity that decoders check."""
 
 import gc
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ from shared.ops import Ops, load_ops
 from splitserve.protocol.errors import StartupError
 from splitserve.settings import EncoderSettings
 
+# Enough to fill a large GPU, in a few hundred MiB. On the CPU one piece keeps every core busy, and
+# a batch would only delay its first piece and whatever is more urgent.
+_BATCH_PATCHES = {"cuda": 8192, "cpu": 0}
+
 
 @dataclass
 class EncoderModel:
@@ -29,6 +34,7 @@ class EncoderModel:
     device: Device
     ops: Ops
     fingerprint: str = ""
+    batch_rows: int = 0  # the most in pieces that run together; a larger piece runs alone
     loaded: Adapter[Any] | None = None  # None in a sleep of level 2
     _bring_back: Callable[[], None] | None = None  # set in a sleep of level 1
     _from_start: bool = True
@@ -45,6 +51,7 @@ class EncoderModel:
         heap.trim()
         model.digest = digest.result()
         model.fingerprint = model._fingerprint_with(model.loaded)
+        model.batch_rows = _BATCH_PATCHES[device.place.type] // model.loaded.patches_per_row
         return model
 
     @property
@@ -55,9 +62,14 @@ class EncoderModel:
     def row_bytes(self, row_width: int) -> int:
         return row_width * int(getattr(torch, self.dtype).itemsize)
 
-    def rows(self, piece: Any) -> Tensor:
-        """One piece's rows, as bytes on the device. They last until the next call."""
-        rows = self.adapter.compute(piece).to(getattr(torch, self.dtype)).contiguous()
+    def largest_batch(self) -> list[Any]:
+        """Blank pieces that take as much memory to compute as any batch can."""
+        count = max(math.ceil(self.batch_rows / self.adapter.piece_rows), 1)
+        return [self.adapter.largest_piece()] * count
+
+    def rows(self, *pieces: Any) -> Tensor:
+        """The pieces' rows in order, as bytes on the device. They last until the next call."""
+        rows = self.adapter.compute(*pieces).to(getattr(torch, self.dtype)).contiguous()
         self.device.synchronize()  # or a copy would wait for the tower while it holds a lock
         return rows.view(-1).view(torch.uint8)
 
@@ -69,7 +81,6 @@ class EncoderModel:
     def sleep(self, level: int) -> None:
         """Level 1 moves the weights to the host, and level 2 drops them. May be repeated."""
         self.device.synchronize()
-        self.ops.drop_scratch()
         if level == 2:
             self.loaded = self._bring_back = None
             if self._from_start:  # a start hides all that it has loaded from the collector

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 import torch
@@ -46,6 +46,12 @@ class Adapter(ABC, Generic[Input]):
     preprocessing: str
     """All that the rows depend on beside weights, config and build: settings and libraries."""
 
+    piece_rows: int
+    """The most that one piece can have."""
+
+    patches_per_row: int
+    """How many positions in the tower make one row. They decide a piece's cost."""
+
     def __init__(self, setup: Setup, *loaded: nn.Module) -> None:
         """Swaps the kernels into the parts of the tower, which have their weights."""
         self._device, self._max_pixels = setup.device, setup.max_image_pixels
@@ -58,15 +64,25 @@ class Adapter(ABC, Generic[Input]):
 
     @abstractmethod
     def prepare(self, item: MediaItem, first_piece: int = 0) -> Iterator[Input]:
-        """Decode the file into one input for each piece of its layout, from `first_piece` on."""
+        """Decode the file into one input for each piece of its layout, from `first_piece` on.
+
+        Several threads may call it at once, and take turns on one iterator.
+        """
 
     @abstractmethod
-    def compute(self, piece: Input) -> Tensor:
-        """Run the tower on one piece. The float32 [rows, row_width] last until the next call."""
+    def compute(self, *pieces: Input) -> Tensor:
+        """Run the tower on pieces of any items, each of which gets the bits that it has alone.
+
+        Returns all their rows in order, as float32 [rows, row_width] that last until the next call.
+        """
 
     @abstractmethod
     def largest_piece(self) -> Input:
         """A blank input that takes as much memory to compute as any can."""
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        """Raises InvalidRequestError for `mm_processor_kwargs` that are bad whatever the file."""
+        read_options(options, NoOptions)
 
     def weights(self) -> Iterator[Tensor]:
         return tower.weights_of(self._parts)
@@ -81,18 +97,21 @@ class Adapter(ABC, Generic[Input]):
             raise InvalidRequestError(
                 f"This model takes no {item.kind[:32]!r}, only {' and '.join(self.kinds)}."
             )
-        known = record.__struct_fields__
-        for name in item.options:
-            if name not in known:
-                raise InvalidRequestError(
-                    f"mm_processor_kwargs has {name[:64]!r}, which this model does not take; "
-                    f"it takes {' and '.join(known) or 'none'}."
-                )
-        try:
-            return msgspec.convert(item.options, record)
-        except msgspec.ValidationError as error:
-            message = f"mm_processor_kwargs is not valid: {error!s:.200}."
-            raise InvalidRequestError(message) from None
+        return read_options(item.options, record)
+
+
+def read_options(options: dict[str, Any], record: type[Options]) -> Options:
+    known = record.__struct_fields__
+    for name in options:
+        if name not in known:
+            raise InvalidRequestError(
+                f"mm_processor_kwargs has {name[:64]!r}, which this model does not take; "
+                f"it takes {' and '.join(known) or 'none'}."
+            )
+    try:
+        return msgspec.convert(options, record)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"mm_processor_kwargs is not valid: {error!s:.200}.") from None
 
 
 class NoOptions(msgspec.Struct, frozen=True):

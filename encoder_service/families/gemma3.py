@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -13,10 +13,11 @@ from transformers.models.gemma3.configuration_gemma3 import Gemma3Config
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
-from encoder_service.families.adapter import Adapter, Setup
+from encoder_service.families.adapter import Adapter, Setup, read_options
 from encoder_service.families.configs import read_config, read_processor, refuse
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
+from encoder_service.tower import each_alone
 from shared.model.layout import Layout, MediaItem
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -64,7 +65,11 @@ class Gemma3(Adapter[Pixels]):
         self._side = vision.image_size
         if self.settings.size != {"height": self._side, "width": self._side}:
             refuse("the image processor's size", self.settings.size)
-        self._rows, self._row_width = config.mm_tokens_per_image, config.text_config.hidden_size
+        self.piece_rows, self._row_width = (
+            config.mm_tokens_per_image,
+            config.text_config.hidden_size,
+        )
+        self.patches_per_row = (self._side // vision.patch_size) ** 2 // self.piece_rows
         with torch.device("meta"):
             self._vision = SiglipVisionModel(vision)
             self._projector = Gemma3MultiModalProjector(config)
@@ -77,13 +82,13 @@ class Gemma3(Adapter[Pixels]):
 
     def describe(self, item: MediaItem) -> Layout:
         _, crops = self._plan(item)
-        text = one = f"\n\n{_START_TOKEN}{_ROW_TOKEN * self._rows}{_END_TOKEN}\n\n"
+        text = one = f"\n\n{_START_TOKEN}{_ROW_TOKEN * self.piece_rows}{_END_TOKEN}\n\n"
         if crops:
             text = (
                 f"Here is the original image {one} and here are some crops to help you see better "
             )
             text += " ".join([one] * len(crops))
-        pieces = (self._rows,) * (1 + len(crops))
+        pieces = (self.piece_rows,) * (1 + len(crops))
         return Layout(_START_TOKEN, text, _ROW_TOKEN, self._row_width, pieces, bidirectional=True)
 
     def prepare(self, item: MediaItem, first_piece: int = 0) -> Iterator[Pixels]:
@@ -95,13 +100,16 @@ class Gemma3(Adapter[Pixels]):
         return iter([np.asarray(view) for view in views[first_piece:]])
 
     @torch.inference_mode()
-    def compute(self, piece: Pixels) -> Tensor:
-        pixels = self.settings.normalised(piece)[None].to(self._device)
-        rows: Tensor = self._projector(self._vision(pixels).last_hidden_state)[0]
-        return rows
+    def compute(self, *pieces: Pixels) -> Tensor:
+        pixels = self.settings.normalised(np.stack(pieces), self._device)
+        states = self._vision(pixels).last_hidden_state
+        return each_alone(self._projector, states.split(1)).flatten(0, 1)
 
     def largest_piece(self) -> Pixels:
         return blank(self._side, self._side)
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        read_options(options, Gemma3Options)
 
     def _plan(self, item: MediaItem) -> tuple[Picture, list[Box]]:
         scan = self._options(item, Gemma3Options).do_pan_and_scan

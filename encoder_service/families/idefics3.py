@@ -15,7 +15,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
-from encoder_service.families.adapter import Adapter, Setup
+from encoder_service.families.adapter import Adapter, Setup, read_options
 from encoder_service.families.configs import read_config, read_processor
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
@@ -60,8 +60,11 @@ class Idefics3(Adapter[Pixels]):
 
         config = _read_config(setup.checkpoint)
         self._row_width = config.text_config.hidden_size
-        self._rows = (self._tile // config.vision_config.patch_size // config.scale_factor) ** 2
-        self._overview = f"{_BORDER_TOKEN}<global-img>{ROW_TOKEN * self._rows}{_BORDER_TOKEN}"
+        self.piece_rows = (
+            self._tile // config.vision_config.patch_size // config.scale_factor
+        ) ** 2
+        self.patches_per_row = config.scale_factor**2
+        self._overview = f"{_BORDER_TOKEN}<global-img>{ROW_TOKEN * self.piece_rows}{_BORDER_TOKEN}"
         with torch.device("meta"):
             self._vision = Idefics3VisionTransformer(config.vision_config)
             self._connector = Idefics3Connector(config)
@@ -71,13 +74,13 @@ class Idefics3(Adapter[Pixels]):
 
     def describe(self, item: MediaItem) -> Layout:
         _, _, (columns, rows) = self._plan(item)
-        slots = ROW_TOKEN * self._rows
+        slots = ROW_TOKEN * self.piece_rows
         lines = [
             "".join(f"{_BORDER_TOKEN}<row_{y + 1}_col_{x + 1}>{slots}" for x in range(columns))
             for y in range(rows)
         ]
         text = "\n".join([*lines, "", self._overview]) if lines else self._overview
-        pieces = (self._rows,) * (columns * rows + 1)
+        pieces = (self.piece_rows,) * (columns * rows + 1)
         return Layout(ROW_TOKEN, text, ROW_TOKEN, self._row_width, pieces)
 
     def prepare(self, item: MediaItem, first_piece: int = 0) -> Iterator[Pixels]:
@@ -91,26 +94,32 @@ class Idefics3(Adapter[Pixels]):
         return iter([np.asarray(tile) for tile in (*tiles, image.resize((side, side), resample))])
 
     @torch.inference_mode()
-    def compute(self, piece: Pixels) -> Tensor:
-        pixels = self.settings.normalised(piece)[None].to(self._device)
-        rows: Tensor = self._connector(self._vision(pixels).last_hidden_state)[0]
-        return rows
+    def compute(self, *pieces: Pixels) -> Tensor:
+        pixels = self.settings.normalised(np.stack(pieces), self._device)
+        rows: Tensor = self._connector(self._vision(pixels).last_hidden_state)
+        return rows.flatten(0, 1)
 
     def largest_piece(self) -> Pixels:
         return blank(self._tile, self._tile)
 
-    def _plan(self, item: MediaItem) -> tuple[Picture, Size, Size]:
-        """The picture, the size that it is first scaled to, and its grid: (0, 0) for none."""
-        options, settings = self._options(item, self._OPTIONS), self.settings
-        edge = (options.size or settings.size).longest_edge
-        most = max(settings.size.longest_edge, _MOST_TILES_A_SIDE * self._tile)
+    def check_options(self, options: dict[str, Any]) -> None:
+        self._longest_edge(read_options(options, self._OPTIONS))
+
+    def _longest_edge(self, options: Idefics3Options) -> int:
+        edge = (options.size or self.settings.size).longest_edge
+        most = max(self.settings.size.longest_edge, _MOST_TILES_A_SIDE * self._tile)
         if edge > most:
             raise InvalidRequestError(
                 f"size.longest_edge in mm_processor_kwargs must be at most {most} for this model."
             )
-        split = options.do_image_splitting
+        return edge
+
+    def _plan(self, item: MediaItem) -> tuple[Picture, Size, Size]:
+        """The picture, the size that it is first scaled to, and its grid: (0, 0) for none."""
+        options = self._options(item, self._OPTIONS)
+        edge, split = self._longest_edge(options), options.do_image_splitting
         if split is None:
-            split = settings.do_image_splitting
+            split = self.settings.do_image_splitting
         picture = Picture(item.data, self._max_pixels)
         size = scaled(picture.size, edge)
         if item.low_detail or not split or max(size) <= self._tile:

@@ -21,6 +21,7 @@ from encoder_service.families.pixels import (
     check_aspect,
 )
 from encoder_service.media.picture import Picture, library_versions
+from encoder_service.tower import each_alone
 from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<image>"
@@ -48,6 +49,7 @@ class LlavaPreprocessing(PixelSettings, frozen=True):
 
 class Llava(Adapter[Pixels]):
     kinds = ("image",)
+    patches_per_row = 1
 
     def __init__(self, setup: Setup) -> None:
         self.settings = read_processor(setup.checkpoint, "image_processor", LlavaPreprocessing)
@@ -62,7 +64,7 @@ class Llava(Adapter[Pixels]):
         self._side = vision.image_size
         self.settings.check(self._side)
         keeps_class_row = config.vision_feature_select_strategy == "full"
-        self._rows = (self._side // vision.patch_size) ** 2 + keeps_class_row
+        self.piece_rows = (self._side // vision.patch_size) ** 2 + keeps_class_row
         self._row_width = config.text_config.hidden_size
         with torch.device("meta"):
             self._vision = CLIPVisionModel(vision)
@@ -74,8 +76,8 @@ class Llava(Adapter[Pixels]):
 
     def describe(self, item: MediaItem) -> Layout:
         self._open(item)
-        text = _ROW_TOKEN * self._rows
-        return Layout(_ROW_TOKEN, text, _ROW_TOKEN, self._row_width, (self._rows,))
+        text = _ROW_TOKEN * self.piece_rows
+        return Layout(_ROW_TOKEN, text, _ROW_TOKEN, self._row_width, (self.piece_rows,))
 
     def prepare(self, item: MediaItem, first_piece: int = 0) -> Iterator[Pixels]:
         picture, side = self._open(item), self._side
@@ -85,10 +87,10 @@ class Llava(Adapter[Pixels]):
         return iter([np.asarray(image.crop((left, top, left + side, top + side)))])
 
     @torch.inference_mode()
-    def compute(self, piece: Pixels) -> Tensor:
-        pixels = self.settings.normalised(piece)[None].to(self._device)
-        rows: Tensor = self._projector(self._vision(pixels).last_hidden_state[0, -self._rows :])
-        return rows
+    def compute(self, *pieces: Pixels) -> Tensor:
+        pixels = self.settings.normalised(np.stack(pieces), self._device)
+        states = self._vision(pixels).last_hidden_state
+        return each_alone(self._projector, states[:, -self.piece_rows :])
 
     def largest_piece(self) -> Pixels:
         return blank(self._side, self._side)

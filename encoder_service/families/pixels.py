@@ -34,17 +34,21 @@ class PixelSettings(Struct, frozen=True):
         if not self.do_resize:
             refuse("do_resize", False)
 
-    def normalised(self, pixels: Pixels) -> Tensor:
-        """Float32 [..., channel, y, x] on the host, rounded as transformers rounds."""
+    def normalised(self, pixels: Pixels, device: torch.device | str = "cpu") -> Tensor:
+        """Float32 [..., channel, y, x], rounded as transformers rounds.
+
+        The bytes go to the device, which only looks each up in a table, and so rounds nothing.
+        """
         scale = self.rescale_factor if self.do_rescale else 1.0
         levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
         if self.do_normalize:
             levels -= np.array(self.image_mean, np.float32)[:, None]
             levels /= np.array(self.image_std, np.float32)[:, None]
-        planes = np.empty((3, *pixels.shape[:-1]), np.float32)
-        for channel, plane in enumerate(planes):
-            levels[channel].take(pixels[..., channel], out=plane, mode="clip")
-        return torch.from_numpy(planes).movedim(0, -3)
+        tables, raw = torch.tensor(levels, device=device), torch.tensor(pixels, device=device)
+        planes = tables.new_empty(3, *raw.shape[:-1])
+        for table, channel, plane in zip(tables, raw.unbind(-1), planes, strict=True):
+            torch.index_select(table, 0, channel.int().flatten(), out=plane.view(-1))
+        return planes.movedim(0, -3)
 
 
 def blank(*shape: int) -> Pixels:

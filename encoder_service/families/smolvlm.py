@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import numpy as np
 from msgspec import Struct
+from num2words import num2words  # type: ignore[import-untyped]
 
 from encoder_service.families import idefics3
 from encoder_service.families.adapter import Setup
@@ -15,11 +16,6 @@ from encoder_service.media.video import FrameCount, FrameRate, VideoReader
 from shared.model.layout import Layout, MediaItem
 
 _SKIPPED_S = 1  # at each end of a long clip
-_BELOW_TWENTY = (  # noqa: SIM905
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
-    "sixteen seventeen eighteen nineteen"
-).split()
-_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 
 
 class SmolVLMOptions(idefics3.Idefics3Options, frozen=True):
@@ -55,14 +51,14 @@ class SmolVLM(idefics3.Idefics3):
             return super().describe(item)
         video, indices = self._sample(item)
         text = (
-            f"You are provided the following series of {_in_words(len(indices))} frames from a "
+            f"You are provided the following series of {num2words(len(indices))} frames from a "
             f"{timedelta(seconds=int(video.duration_s))} [H:MM:SS] video.\n"
         )
         for index in indices:
             minutes, seconds = divmod(int(index / video.fps), 60)
             text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._overview}"
         # The published chat template knows no video, so there is no placeholder.
-        pieces = (self._rows,) * len(indices)
+        pieces = (self.piece_rows,) * len(indices)
         return Layout("", f"{text}\n\n", idefics3.ROW_TOKEN, self._row_width, pieces)
 
     def prepare(self, item: MediaItem, first_piece: int = 0) -> Iterator[Pixels]:
@@ -92,14 +88,3 @@ class SmolVLM(idefics3.Idefics3):
         indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         video.check_cost(indices)
         return video, indices
-
-
-def _in_words(number: int) -> str:
-    """A number below a thousand."""
-    if number < 20:
-        return _BELOW_TWENTY[number]
-    if number < 100:
-        head, joint, rest = _TENS[number // 10 - 2], "-", number % 10
-    else:
-        head, joint, rest = f"{_BELOW_TWENTY[number // 100]} hundred", " and ", number % 100
-    return f"{head}{joint}{_in_words(rest)}" if rest else head

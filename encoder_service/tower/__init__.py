@@ -4,20 +4,33 @@ A tower keeps its structure and its light operations, which torch does on one th
 modules are swapped for ones that call `shared.ops`, so no bit depends on the number of threads.
 Activations are float32 between modules. Each returns a view of a buffer that is used again: a
 result lasts until the module's next call, and a layer's until the next layer runs.
+
+Several pieces may pass through together, since a kernel's result depends on its own row alone.
+torch promises no such thing. It may add, multiply and move a batch's values, which has one right
+result; all else that it computes goes through `each_alone`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from encoder_service.tower.layers import LAYERS
+from encoder_service.tower.attention import Lengths
+from encoder_service.tower.layers import LAYERS, Rotary
 from encoder_service.tower.modules import LEAVES, Buffers
 from shared.model.checkpoint import Checkpoint
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
 
-__all__ = ["load_weights", "release_buffers", "swap_in_kernels", "weights_of"]
+__all__ = [
+    "Lengths",
+    "Rotary",
+    "each_alone",
+    "load_weights",
+    "release_buffers",
+    "swap_in_kernels",
+    "weights_of",
+]
 
 
 def load_weights(
@@ -72,6 +85,11 @@ def _swap_children(module: nn.Module, ops: Ops, buffers: Buffers) -> None:
             setattr(module, name, LEAVES[type(child)](child, ops))
         else:
             _swap_children(child, ops, buffers)
+
+
+def each_alone(compute: Callable[[Tensor], Tensor], pieces: Iterable[Tensor]) -> Tensor:
+    """Compute on each piece in the shape that it has in no batch, and join the results."""
+    return torch.cat([compute(piece).clone() for piece in pieces])
 
 
 def weights_of(module: nn.Module) -> Iterator[Tensor]:

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from encoder_service import progress
+from encoder_service.tower.attention import Lengths, PackedAttention
 from encoder_service.tower.modules import Buffers, Norm, as_rows
-from encoder_service.tower.windows import Windows
 from shared.model.activations import BY_CONFIG_NAME
 from shared.ops import Ops
 from splitserve.protocol.errors import StartupError
 
+Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [rows, head_dim / 2]
+
 
 class _Layer(nn.Module):
-    """Norm, attention, norm and MLP. Each tower names the parts and calls the layer its own way."""
+    """Norm, attention, norm and MLP. Each tower names the parts its own way."""
 
     def __init__(
         self,
@@ -35,7 +37,6 @@ class _Layer(nn.Module):
         self._ops, self._shared, self._activation = ops, buffers, BY_CONFIG_NAME[activation]
         self._operand = ops.operand_dtype(out.weight.dtype)
         self._heads, self._head_dim = heads, out.in_features // heads
-        self._scale: float = self._head_dim**-0.5
         self.attention_norm, self.mlp_norm = (Norm(norm, ops) for norm in norms)
         biases: list[Tensor] = [
             p.weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in qkv
@@ -49,25 +50,26 @@ class _Layer(nn.Module):
             self._up = ops.pack(up.weight, up.bias)
         self._down = ops.pack(down.weight, down.bias)
 
-    def _run(
-        self, x: Tensor, attend: Callable[[Tensor, Tensor, Tensor, Tensor], None] | None = None
-    ) -> Tensor:
+    def _run(self, x: Tensor, lengths: Lengths, rotary: Rotary | None = None) -> Tensor:
+        """`x` is [rows, width]. A row sees only those of its own sequence."""
         ops, buffers = self._ops, self._shared
+        if buffers.attention is None:
+            buffers.attention = PackedAttention(self._heads, self._head_dim, self._operand, ops)
         hidden = buffers.get("hidden", x, *x.shape)  # from the second layer on, this is `x`
         narrow = buffers.get("narrow", x, *x.shape, dtype=self._operand)
         qkv = buffers.get("wide", x, len(x), self._qkv.out_features)
         ops.linear(self.attention_norm(x, narrow), self._qkv, qkv)
         q, k, v = qkv.chunk(3, dim=1)
-        (attend or self._attend_to_all)(q, k, v, narrow)
+        if rotary is not None:
+            ops.rope(q, *rotary)
+            ops.rope(k, *rotary)
+        buffers.attention(q, k, v, narrow, lengths)
         ops.linear(narrow, self._out, hidden, residual=x)
         up = buffers.get("wide", x, len(x), self._up.out_features, dtype=self._operand)
         ops.linear(self.mlp_norm(hidden, narrow), self._up, up, activation=self._activation)
         ops.linear(up, self._down, hidden, residual=hidden)
         progress.report()
         return hidden
-
-    def _attend_to_all(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        self._ops.dense_attention(q, k, v, out, self._heads, self._scale)
 
 
 class ClipLayer(_Layer):
@@ -87,9 +89,11 @@ class ClipLayer(_Layer):
         )
 
     def forward(self, states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Tensor:
-        if len(states) != 1 or attention_mask is not None:
-            raise ValueError("A piece is one sequence, with no padding.")
-        return self._run(as_rows(states))[None]
+        """As transformers' own encoder calls it, on [piece, row, width]."""
+        if attention_mask is not None:
+            raise ValueError("A piece has no padding.")
+        pieces, length, _width = states.shape
+        return self._run(as_rows(states), (length,) * pieces).view(states.shape)
 
 
 class WhisperLayer(_Layer):
@@ -106,13 +110,12 @@ class WhisperLayer(_Layer):
             activation=attention.config.activation_function,
         )
 
-    def forward(self, states: Tensor, length: int, **_: Any) -> Tensor:
-        """`length` stands in for the mask: rows that nothing may see are not computed at all."""
-        return self._run(as_rows(states[0, :length]))[None]
+    def forward(self, states: Tensor, lengths: Lengths) -> Tensor:
+        return self._run(states, lengths)
 
 
 class QwenLayer(_Layer):
-    """Of the Qwen-VL models, with rotary positions and attention that may keep to windows."""
+    """Of the Qwen-VL models."""
 
     def __init__(self, layer: Any, ops: Ops, buffers: Buffers) -> None:
         attention = layer.attn
@@ -127,31 +130,8 @@ class QwenLayer(_Layer):
             activation=attention.config.hidden_act,
         )
 
-    def forward(
-        self,
-        states: Tensor,
-        cu_seqlens: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        **_: Any,
-    ) -> Tensor:
-        cos, sin = (twice[:, : self._head_dim // 2] for twice in position_embeddings)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-            self._ops.rope(q, cos, sin)
-            self._ops.rope(k, cos, sin)
-            if len(cu_seqlens) == 2:
-                self._attend_to_all(q, k, v, out)
-            else:
-                self._windows(cu_seqlens).attend(q, k, v, out, self._scale)
-
-        return self._run(as_rows(states), attend)
-
-    def _windows(self, bounds: Tensor) -> Windows:
-        """A piece gives the same tensor to all its layers that have windows."""
-        shared = self._shared
-        if shared.windows is None or shared.windows.bounds is not bounds:
-            shared.windows = Windows(bounds, self._heads, self._head_dim, self._operand, self._ops)
-        return shared.windows
+    def forward(self, states: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
+        return self._run(states, lengths, rotary)
 
 
 _WHISPER = ("self_attn", "self_attn_layer_norm", "activation_fn", "fc1", "fc2", "final_layer_norm")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from encoder_service.tower.windows import Windows
+from encoder_service.tower.attention import PackedAttention
 from shared.ops import Ops
 from splitserve.protocol.errors import StartupError
 
@@ -17,7 +17,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._flat: dict[tuple[str, torch.dtype], Tensor] = {}
-        self.windows: Windows | None = None
+        self.attention: PackedAttention | None = None
 
     def get(
         self, name: str, beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32
@@ -29,7 +29,7 @@ class Buffers:
 
     def clear(self) -> None:
         self._flat.clear()
-        self.windows = None
+        self.attention = None
 
 
 class Linear(nn.Module):

@@ -8,6 +8,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import asdict
 from torch import Tensor
+from torch.nn.functional import gelu
 from transformers.models.qwen2_audio.configuration_qwen2_audio import Qwen2AudioConfig
 from transformers.models.qwen2_audio.modeling_qwen2_audio import (
     Qwen2AudioEncoder,
@@ -19,6 +20,7 @@ from encoder_service.families.adapter import Adapter, NoOptions, Setup
 from encoder_service.families.configs import read_config, read_processor, refuse
 from encoder_service.media.audio import Samples, decode_audio
 from encoder_service.media.container import ffmpeg_versions
+from encoder_service.tower import each_alone
 from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<|AUDIO|>"
@@ -45,6 +47,7 @@ class Window:
 
 class Qwen2Audio(Adapter[Window]):
     kinds = ("audio",)
+    patches_per_row = 2
 
     def __init__(self, setup: Setup) -> None:
         settings = read_processor(setup.checkpoint, "feature_extractor", AudioPreprocessing)
@@ -63,7 +66,7 @@ class Qwen2Audio(Adapter[Window]):
             refuse("feature_size", settings.feature_size)
         if self._steps(self._window) != audio.max_source_positions:
             refuse("chunk_length", settings.chunk_length)
-        self._row_width = text.hidden_size
+        self.piece_rows, self._row_width = audio.max_source_positions // 2, text.hidden_size
         self._longest_s = text.max_position_embeddings * _FRAMES_A_ROW * self._hop / self._rate
         with torch.device("meta"):
             self._tower = Qwen2AudioEncoder(audio)
@@ -81,13 +84,25 @@ class Qwen2Audio(Adapter[Window]):
         return map(self._heard, self._windows(item)[first_piece:])
 
     @torch.inference_mode()
-    def compute(self, piece: Window) -> Tensor:
-        states = self._tower(piece.spectrogram, attention_mask=piece.steps).last_hidden_state
-        rows: Tensor = self._projector(states)[0]
-        return rows
+    def compute(self, *pieces: Window) -> Tensor:
+        """transformers masks the steps after a clip's end. Here they do not enter the layers."""
+        lengths = tuple(piece.steps for piece in pieces)
+        states = torch.cat([self._embedded(piece.spectrogram)[: piece.steps] for piece in pieces])
+        for layer in self._tower.layers:
+            states = layer(states, lengths)
+        return each_alone(self._projected, states.split(lengths))
 
     def largest_piece(self) -> Window:
         return self._heard(np.zeros(self._window, np.float32))
+
+    def _embedded(self, spectrogram: Tensor) -> Tensor:
+        tower = self._tower
+        states = gelu(tower.conv2(gelu(tower.conv1(spectrogram.to(self._device)))))
+        return states[0].T + tower.embed_positions.weight
+
+    def _projected(self, states: Tensor) -> Tensor:
+        rows: Tensor = self._projector(self._tower.layer_norm(self._tower.avg_pooler(states.T).T))
+        return rows
 
     def _windows(self, item: MediaItem) -> list[Samples]:
         self._options(item, NoOptions)

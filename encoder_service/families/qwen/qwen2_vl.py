@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLConfig
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
@@ -18,6 +19,7 @@ from encoder_service.families.qwen.qwen_vl import (
     QwenVL,
 )
 from encoder_service.media.video import VideoReader
+from encoder_service.tower import Lengths, Rotary, each_alone
 from shared.model.layout import Layout
 
 
@@ -34,6 +36,11 @@ class Qwen2VL(QwenVL):
         images = read_processor(setup.checkpoint, "image_processor", QwenPreprocessing)
         videos = read_processor(setup.checkpoint, "video_processor", Qwen2VideoPreprocessing)
         super().__init__(setup, config, self._TOWER, images, videos)
+
+    def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
+        for block in self._vision.blocks:
+            states = block(states, lengths, rotary)
+        return each_alone(self._vision.merger, states.split(lengths))
 
     def _sample(self, video: VideoReader, fps: float, count: int | None) -> list[int]:
         total, group = video.frame_count, self._group

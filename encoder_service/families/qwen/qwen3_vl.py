@@ -3,14 +3,13 @@
 A row is the main feature, and then one deep-stack feature for each of the decoder's first layers.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from encoder_service.families.adapter import Setup
 from encoder_service.families.configs import read_config, read_processor
@@ -25,6 +24,7 @@ from encoder_service.families.qwen.qwen_vl import (
 )
 from encoder_service.media.picture import Size
 from encoder_service.media.video import VideoReader
+from encoder_service.tower import Lengths, Rotary, each_alone
 from shared.model.layout import Layout
 
 _START_TOKEN, _END_TOKEN = "<|vision_start|>", "<|vision_end|>"
@@ -44,8 +44,30 @@ class Qwen3VL(QwenVL):
         super().__init__(setup, config, Qwen3VLVisionModel, images, videos)
         self._row_width *= 1 + len(config.vision_config.deepstack_visual_indexes)
 
-    def _rows_of(self, output: Any) -> Tensor:
-        return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
+    def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
+        vision, deep_stack = self._vision, []
+        mergers = dict(
+            zip(vision.deepstack_visual_indexes, vision.deepstack_merger_list, strict=True)
+        )
+        states = states + each_alone(self._position_embeddings, grids.split(1))
+        for depth, block in enumerate(vision.blocks):
+            states = block(states, lengths, rotary)
+            if depth in mergers:
+                deep_stack.append(each_alone(mergers[depth], states.split(lengths)))
+        return torch.cat([each_alone(vision.merger, states.split(lengths)), *deep_stack], dim=1)
+
+    def _position_embeddings(self, grid: Tensor) -> Tensor:
+        """The learned square of them, stretched over a piece."""
+        vision = self._vision
+        corners, weights = get_vision_interpolation_indices_and_weights(
+            grid,
+            vision.num_grid_per_side,
+            mode=vision.interpolation_mode,
+            align_corners=vision.interpolation_align_corners,
+            spatial_merge_size=self._merge,
+        )
+        learned: Tensor = vision.pos_embed(corners.to(self._device))
+        return (learned * weights.to(self._device)[:, :, None]).sum(1)
 
     def _sample(self, video: VideoReader, fps: float, count: int | None) -> list[int]:
         total = video.frame_count

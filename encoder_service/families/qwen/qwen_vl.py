@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
+from transformers.vision_utils import get_vision_position_ids
 
-from encoder_service.families.adapter import Adapter, Setup
+from encoder_service.families.adapter import Adapter, Setup, read_options
 from encoder_service.families.pixels import (
     CLIP_MEAN,
     CLIP_STD,
@@ -30,20 +31,15 @@ from encoder_service.families.pixels import (
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
 from encoder_service.media.video import FrameCount, FrameRate, VideoReader
+from encoder_service.tower import Lengths, Rotary
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 
 IMAGE_TOKEN, VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
 _LOW_DETAIL_ROWS = 64  # of a piece
+_CONTEXT_SHARE = 0.9  # that an item is scaled down to, as in qwen-vl-utils; the rest is for text
 
 PixelCount = Annotated[int, Meta(ge=1, le=2**40)]
-
-
-class QwenOptions(Struct, frozen=True):
-    min_pixels: PixelCount | None = None
-    max_pixels: PixelCount | None = None
-    fps: FrameRate | None = None
-    num_frames: FrameCount | None = None  # wins over `fps`
 
 
 class PixelLimits(Struct, frozen=True):
@@ -51,6 +47,25 @@ class PixelLimits(Struct, frozen=True):
 
     shortest_edge: PixelCount | None = None
     longest_edge: PixelCount | None = None
+
+
+class AskedPixelLimits(PixelLimits, frozen=True, forbid_unknown_fields=True):
+    """A checkpoint's may have further keys, but a request's would be a mistake."""
+
+
+class QwenOptions(Struct, frozen=True):
+    min_pixels: PixelCount | None = None  # these two win over `size`
+    max_pixels: PixelCount | None = None
+    size: AskedPixelLimits | None = None
+    fps: FrameRate | None = None
+    num_frames: FrameCount | None = None  # wins over `fps`
+    do_sample_frames: bool | None = None  # False takes every frame, and wins over both
+
+    def limits(self, least: int, most: int) -> tuple[int, int]:
+        """The least and the most pixels, given the checkpoint's."""
+        size = self.size or PixelLimits()
+        least = self.min_pixels or size.shortest_edge or least
+        return least, self.max_pixels or size.longest_edge or most
 
 
 class QwenPreprocessing(PixelSettings, frozen=True):
@@ -110,11 +125,15 @@ class QwenVL(Adapter[Patches]):
         self._row_width = config.text_config.hidden_size
         self._context = config.text_config.max_position_embeddings
         most_pixels = max(images.limits()[1], videos.limits()[1] // self._frames_counted(1))
-        self._most_piece_rows = min(max(most_pixels // self._cell**2, MOST_ASPECT), self._context)
+        self.piece_rows = min(max(most_pixels // self._cell**2, MOST_ASPECT), self._context)
+        self.patches_per_row = self._merge**2
 
         with torch.device("meta"):
             self._vision = tower(vision)
-        self._vision.rotary_emb = type(self._vision.rotary_emb)(vision)  # it has no weights
+        # It has no weights to load, and before transformers 5.26 it had the second name.
+        name = "rotary_emb" if hasattr(self._vision, "rotary_emb") else "rotary_pos_emb"
+        self._rotary = type(getattr(self._vision, name))(vision)
+        setattr(self._vision, name, self._rotary)
         setup.load(self._vision, "visual.")
         super().__init__(setup, self._vision)
 
@@ -133,6 +152,10 @@ class QwenVL(Adapter[Patches]):
     @abstractmethod
     def _describe_clip(self, clip: Clip) -> Layout: ...
 
+    @abstractmethod
+    def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
+        """From embedded patches to rows. `grids` has each piece's (1, rows, columns) of patches."""
+
     def describe(self, item: MediaItem) -> Layout:
         if item.kind == "video":
             return self._describe_clip(self._plan_clip(item))
@@ -146,25 +169,30 @@ class QwenVL(Adapter[Patches]):
         return iter([Patches(np.asarray(image)[None], self._images)])
 
     @torch.inference_mode()
-    def compute(self, piece: Patches) -> Tensor:
-        _, height, width, _ = piece.frames.shape
-        grid = torch.tensor([[1, height // self._patch, width // self._patch]], device=self._device)
-        return self._rows_of(self._vision(self.patches(piece).to(self._device), grid))
+    def compute(self, *pieces: Patches) -> Tensor:
+        sizes = (piece.frames.shape[1:3] for piece in pieces)
+        grids = torch.tensor([(1, y // self._patch, x // self._patch) for y, x in sizes])
+        states = self._vision.patch_embed(torch.cat([self.patches(piece) for piece in pieces]))
+        positions = (get_vision_position_ids(grid[None], self._merge) for grid in grids)
+        angles = [self._rotary(states, each.to(self._device)) for each in positions]
+        cos, sin = (torch.cat(twice).chunk(2, dim=1)[0] for twice in zip(*angles, strict=True))
+        return self._encode(states, grids, tuple(grids.prod(1).tolist()), (cos, sin))
 
     def largest_piece(self) -> Patches:
-        return Patches(blank(1, self._cell, self._most_piece_rows * self._cell), self._images)
+        return Patches(blank(1, self._cell, self.piece_rows * self._cell), self._images)
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        limits = read_options(options, QwenOptions).limits(*self._images.limits())
+        self._fitted((self._cell, self._cell), *limits)
 
     def patches(self, piece: Patches) -> Tensor:
         """The tower's input: the patches that make one row lie together."""
-        pixels = piece.settings.normalised(piece.frames).expand(self._group, -1, -1, -1)
+        pixels = piece.settings.normalised(piece.frames, self._device)
+        pixels = pixels.expand(self._group, -1, -1, -1)
         cell = (-1, self._merge, self._patch)
         # [frame, channel, y, x] -> [row, column, y in cell, x in cell, channel, frame, y, x]
         cut: Tensor = pixels.unflatten(3, cell).unflatten(2, cell).permute(2, 5, 3, 6, 1, 0, 4, 7)
         return cut.flatten(4).flatten(0, 3)
-
-    def _rows_of(self, output: Any) -> Tensor:
-        rows: Tensor = output.pooler_output
-        return rows
 
     def _one_run(self, token: str, size: Size, times: list[int]) -> Layout:
         """One piece at each of `times`, with no text between them."""
@@ -190,8 +218,7 @@ class QwenVL(Adapter[Patches]):
     def _plan_clip(self, item: MediaItem) -> Clip:
         options, settings = self._options(item, QwenOptions), self._videos
         video = VideoReader(item.data, self._max_pixels)
-        count = options.num_frames or (None if options.fps else settings.num_frames)
-        indices = self._sample(video, options.fps or settings.fps, count)
+        indices = self._frames(video, options)
         video.check_cost(indices)
         filled = indices + indices[-1:] * (-len(indices) % self._group)
         groups = [filled[i : i + self._group] for i in range(0, len(filled), self._group)]
@@ -201,6 +228,18 @@ class QwenVL(Adapter[Patches]):
             most = self._capped(least, most, len(indices))
         size = self._fitted(self._frame_size(video), least, most, counted, len(groups))
         return Clip(video, indices, groups, size)
+
+    def _frames(self, video: VideoReader, options: QwenOptions) -> list[int]:
+        settings = self._videos
+        if options.do_sample_frames is not False:
+            count = options.num_frames or (None if options.fps else settings.num_frames)
+            return self._sample(video, options.fps or settings.fps, count)
+        if video.frame_count > settings.max_frames:
+            raise InvalidRequestError(
+                f"The video has {video.frame_count:,} frames, and this model takes "
+                f"{settings.max_frames:,}; drop do_sample_frames from mm_processor_kwargs."
+            )
+        return list(range(video.frame_count))
 
     def _frame_size(self, video: VideoReader) -> Size:
         return video.size
@@ -212,17 +251,21 @@ class QwenVL(Adapter[Patches]):
             yield Patches(np.stack(group), self._videos)
 
     def _limits(self, item: MediaItem, settings: QwenPreprocessing, frames: int) -> tuple[int, int]:
-        options, (least, most) = self._options(item, QwenOptions), settings.limits()
-        least, most = options.min_pixels or least, options.max_pixels or most
+        least, most = self._options(item, QwenOptions).limits(*settings.limits())
         if item.low_detail:
             most = min(most, _LOW_DETAIL_ROWS * self._cell**2 * frames)
             least = min(least, most)
         return least, most
 
     def _fitted(self, size: Size, least: int, most: int, frames: int = 1, pieces: int = 1) -> Size:
-        """The nearest size of whole cells within the limits, rounded as transformers rounds."""
+        """The nearest size of whole cells within the limits, rounded as transformers rounds.
+
+        What would be too much for the tower or the context is scaled down, but not below `least`.
+        """
         check_aspect(size)
         cell, pixels = self._cell, frames * size[0] * size[1]
+        room = min(self.piece_rows, int(_CONTEXT_SHARE * self._context) // pieces)
+        most = min(most, max(frames * room * cell**2, least))
         columns, rows = (round(length / cell) for length in size)
         if frames * columns * rows * cell**2 > most:
             shrink = math.sqrt(pixels / most)
@@ -230,15 +273,15 @@ class QwenVL(Adapter[Patches]):
         elif frames * columns * rows * cell**2 < least:
             grow = math.sqrt(least / pixels)
             columns, rows = (math.ceil(length * grow / cell) for length in size)
-        if columns * rows > self._most_piece_rows:
+        if columns * rows > self.piece_rows:
             raise InvalidRequestError(
                 f"A picture or frame would take {columns * rows:,} tokens, and this model's limit "
-                f"is {self._most_piece_rows:,}; lower min_pixels or max_pixels in "
+                f"is {self.piece_rows:,}; lower min_pixels or max_pixels in "
                 "mm_processor_kwargs."
             )
         if pieces * columns * rows > self._context:
             raise InvalidRequestError(
                 f"The video would take {pieces * columns * rows:,} tokens, and the model's context "
-                f"is {self._context:,}; lower max_pixels, fps or num_frames in mm_processor_kwargs."
+                f"is {self._context:,}; lower min_pixels, fps or num_frames in mm_processor_kwargs."
             )
         return columns * cell, rows * cell

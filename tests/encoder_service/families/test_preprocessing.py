@@ -4,13 +4,14 @@ import json
 import shutil
 
 import numpy as np
+import PIL.Image
 import pytest
 import transformers
 
 from shared.model.layout import MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 from tests.support.adapters import items_of, load_encoder, pixel_values, seeded_encoder
-from tests.support.clips import audio_file, clip, melody, sound
+from tests.support.clips import audio_file, clip, looped, melody, sound, video_file
 from tests.support.families import seeded_checkpoint
 from tests.support.media_cases import CASES, RECORDED, File, abridged, recorded, sample_of
 from tests.support.pictures import drawing, picture
@@ -116,6 +117,59 @@ def test_low_detail_is_at_most_64_rows_a_piece(family, kind):
     assert min(describe(MediaItem(kind, data, False, roomy)).pieces) > 64
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])
+def test_the_options_of_qwens_model_cards_mean_what_their_twins_do(family):
+    def pieces(kind, **options):
+        data = picture(1, (400, 400)) if kind == "image" else clip(1, 20, 5, (150, 90))
+        return seeded_encoder(family).adapter.describe(MediaItem(kind, data, False, options)).pieces
+
+    for kind in ("image", "video"):
+        sized = pieces(kind, size={"shortest_edge": 1000, "longest_edge": 9000})
+        assert sized == pieces(kind, min_pixels=1000, max_pixels=9000) != pieces(kind)
+    assert pieces("video", fps=1, do_sample_frames=True) == pieces("video", fps=1)
+    every_frame = pieces("video", fps=1, do_sample_frames=False)
+    assert every_frame == pieces("video", num_frames=20) != pieces("video", fps=1)
+
+
+def test_a_picture_is_scaled_down_to_the_checkpoints_limit_whatever_max_pixels_allows():
+    item = MediaItem("image", picture(1, (900, 900)), False, {"max_pixels": 469_762_048})
+    assert seeded_encoder("qwen2_vl").adapter.describe(item).pieces == (14 * 14,)  # of 200
+
+
+def test_frames_are_scaled_down_to_fit_the_context_under_the_published_limits(tmp_path):
+    folder = shutil.copytree(seeded_checkpoint("qwen2_vl"), tmp_path / "model")
+    for file, change in {
+        "config.json": {"max_position_embeddings": 32768},
+        "preprocessor_config.json": {"min_pixels": 3136, "max_pixels": 12_845_056},
+    }.items():
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | change))
+    adapter = load_encoder(folder).adapter
+    data = looped(video_file([PIL.Image.new("RGB", (1920, 1080))] * 2, fps=2), 13)
+    assert adapter.describe(MediaItem("video", data, False, {"fps": 1})).pieces == (69 * 39,) * 6
+    item = MediaItem("video", data, False, {})
+    assert adapter.describe(item).pieces == (63 * 35,) * 13  # 87% of the context
+    assert next(adapter.prepare(item)).frames.shape == (2, 35 * 28, 63 * 28, 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "good", "bad", "message"),
+    [
+        ("qwen2_vl", {"fps": 2, "do_sample_frames": True}, {"fps": "2"}, "fps"),
+        ("qwen2_5_vl", {"size": {"longest_edge": 9000}}, {"size": {"width": 9}}, "width"),
+        ("qwen3_vl", {"min_pixels": 9000}, {"min_pixels": 10**9}, "lower min_pixels"),
+        ("smolvlm", {"num_frames": 9}, {"size": {"longest_edge": 9000}}, "at most 384"),
+        ("gemma3", {"do_pan_and_scan": True}, {"fps": 2}, "it takes do_pan_and_scan"),
+        ("llava", {}, {"fps": 2}, "it takes none"),
+        ("qwen2_audio", {}, {"fps": 2}, "it takes none"),
+    ],
+)
+def test_options_are_checked_without_a_file(family, good, bad, message):
+    check = seeded_encoder(family).adapter.check_options
+    check(good)
+    with pytest.raises(InvalidRequestError, match=message):
+        check(bad)
+
+
 @pytest.mark.parametrize(
     ("family", "file", "options", "message"),
     [
@@ -129,6 +183,12 @@ def test_low_detail_is_at_most_64_rows_a_piece(family, kind):
             "context is 4,096",
         ),
         ("qwen3_vl", File("video", 1), {"fps": 0}, "fps"),
+        (
+            "qwen3_vl",
+            File("video", 1, (769, 30, (32, 32))),
+            {"do_sample_frames": False},
+            "takes 768",
+        ),
         ("smolvlm", File("video", 1), {"num_frames": 1000}, "num_frames"),
         ("llava", File("image", 1), {"fps": 1}, "it takes none"),
         ("gemma3", File("video", 1), {}, "takes no 'video', only image"),

@@ -72,7 +72,6 @@ def test_once_its_buffers_are_freed_it_holds_only_the_weights_that_it_lists(fami
     listed = {id(weight) for weight in model.adapter.weights()}
     assert tensors_held_by(model.adapter) > listed
     model.adapter.release_buffers()
-    model.ops.drop_scratch()
     assert tensors_held_by(model.adapter) == listed
 
 
