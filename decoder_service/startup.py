@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -23,7 +23,7 @@ from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.telemetry import Observer
 from shared.model.paging import PAGE_TOKENS, pages_for
 from shared.region import Region
-from splitserve.protocol.errors import StartupError
+from splitserve.protocol.errors import StartupError, UnavailableError
 from splitserve.settings import DecoderSettings
 
 T = TypeVar("T")
@@ -76,6 +76,8 @@ async def start_components(
         media_inputs = MediaProcessor(settings, model.spec.media_kinds, digest, describe)
         input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
         await starting
+        if encoders and settings.mm_processor_kwargs:
+            await _check_media_options(settings, encoders)
 
         blocks = BlockPool(
             region.geometry.blocks if region else 0, BLOCK_ROWS, region or NoRegion()
@@ -87,6 +89,15 @@ async def start_components(
         supervisor = Supervisor(loop, pipeline)
         sleep = SleepController(loop, pipeline, encoders, supervisor)
         yield Components(model, input_processor, encoders, pipeline, loop, supervisor, sleep)
+
+
+async def _check_media_options(settings: DecoderSettings, encoders: EncoderClient) -> None:
+    """An encoder that comes later ends no stream: only the media that need these options fail."""
+    if any(name.startswith("unix:") for name in settings.encoder):  # it starts beside us
+        with suppress(UnavailableError):
+            await encoders.wait_for_fingerprint()
+    if encoders.options_error:
+        raise StartupError(encoders.options_error)
 
 
 def _limits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> SchedulerLimits:

@@ -63,34 +63,38 @@ class EncoderObserver:
             stack.callback(tracing.start("encoder queue", tracing.current_span()).end)
             yield stack.close
 
-    def decoding(self, item: MediaItem) -> AbstractContextManager[Span]:
+    def decoding(self, call: Span, item: MediaItem) -> AbstractContextManager[Span]:
         attributes: dict[str, str | int] = {
             "splitserve.media.kind": item.kind,
             "splitserve.bytes": len(item.data),
         }
-        return self._stage("decode", "decode media", attributes)
+        return self._stage(call, "decode", "decode media", attributes)
 
     @contextmanager
-    def tower(self, piece: int, rows: int) -> Iterator[None]:
-        with self._stage("tower", "tower", {"splitserve.piece": piece, "splitserve.rows": rows}):
+    def tower(self, call: Span, piece: int, rows: int) -> Iterator[None]:
+        """It lasts as long as the piece's batch."""
+        attributes = {"splitserve.piece": piece, "splitserve.rows": rows}
+        with self._stage(call, "tower", "tower", attributes):
             yield
         self._pieces.inc()
 
     @contextmanager
-    def handing_over(self, transport: str, rows: int, size: int) -> Iterator[Span]:
+    def handing_over(self, call: Span, transport: str, rows: int, size: int) -> Iterator[Span]:
         name = "write blocks" if transport == "region" else "send rows"
         attributes: dict[str, str | int] = {
             "splitserve.rows": rows,
             "splitserve.bytes": size,
             "splitserve.transport": transport,
         }
-        with self._stage("write", name, attributes) as span:
+        with self._stage(call, "write", name, attributes) as span:
             yield span
         self._sent.labels(transport).inc(size)
 
     @contextmanager
-    def _stage(self, stage: str, name: str, attributes: Mapping[str, str | int]) -> Iterator[Span]:
+    def _stage(
+        self, call: Span, stage: str, name: str, attributes: Mapping[str, str | int]
+    ) -> Iterator[Span]:
         began = time.monotonic()
-        with tracing.span(name, attributes) as span:
+        with tracing.span(name, attributes, call) as span:
             yield span
         self._durations.labels(stage).observe(time.monotonic() - began)

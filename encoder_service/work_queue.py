@@ -1,8 +1,9 @@
 """The encoder's queue: by priority and then arrival, piece by piece.
 
-One thread decodes files and another runs the tower, so the tower seldom waits for a file. Decoding
-stays only a little ahead, so memory does not grow with a clip's length. All decisions are taken
-on the event loop, between two pieces.
+Some threads decode files and another runs the tower, so the tower seldom waits for a file. Decoding
+stays only a little ahead, so memory does not grow with a clip's length. The tower takes the pieces
+that are decoded, as many as fit a batch, and never waits for one to fill. All decisions are taken
+on the event loop, between two batches.
 """
 
 import asyncio
@@ -11,11 +12,13 @@ import contextvars
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from encoder_service import progress
 from shared import cores
@@ -24,60 +27,83 @@ T = TypeVar("T")
 
 Feed = Generator[list[Any], None, None]  # the inputs of an item's pieces, one or more at a time
 
-_DECODED_ITEMS = 2  # the one in the tower and the next; the others wait as files
-_PIECES_AHEAD = 4
+_PIECES_AHEAD = 4  # of each item, or a batch of them if that is more
+_MOST_BATCH_PIECES = 32  # each costs the host some time, however small it is
 _HEADER_THREADS = 4
+
+
+class Pace(NamedTuple):
+    batch_rows: int  # the most in pieces that run together; a larger piece runs alone
+    decode_threads: int
+    decoded_items: int  # the most urgent ones; the others wait as files
+
+    @classmethod
+    def of(cls, batch_rows: int) -> Self:
+        """A tower that takes batches leaves the cores free, and outruns one decoding thread."""
+        return cls(batch_rows, 4, 16) if batch_rows else cls(0, 1, 2)
 
 
 @dataclass(eq=False)
 class Job:
+    name: Hashable
     decode: Callable[[int], Feed]  # from that piece on
-    compute: Callable[[int, Any], bytes]  # a piece's index and input -> what its caller gets
+    # A batch's inputs, which other jobs may have a part in -> the result of each
+    compute: Callable[[list[Any]], list[bytes | Exception]]
     on_taken: Callable[[], None]  # called as the tower takes each piece
     priority: int
     next_piece: int  # for the tower to take
-    pieces: int
+    pieces: tuple[int, ...]  # the rows of each
     # Each piece's result in order, or the error that ended the job. The item's size bounds it.
     results: asyncio.Queue[bytes | Exception] = field(default_factory=asyncio.Queue)
     context: contextvars.Context = field(default_factory=contextvars.copy_context)  # the caller's
     feed: Feed | None = None
+    decoder: "_Stage | None" = None  # the last to have read the feed
     inputs: deque[Any] | None = None  # from `next_piece` on; None until the feed gives any
 
     @property
-    def hungry(self) -> bool:
-        return len(self.inputs or ()) < min(_PIECES_AHEAD, self.pieces - self.next_piece)
+    def pieces_left(self) -> int:
+        return len(self.pieces) - self.next_piece
 
 
 class WorkQueue:
     def __init__(self) -> None:
+        self.pace = Pace.of(0)  # fixed from `run` on
         self._jobs: list[Job] = []  # the most urgent first
-        self._in_tower: Job | None = None
-        self._decoder, self._tower = _Stage("decode"), _Stage("tower")
+        self._in_tower: list[Job] = []  # the job of each piece
+        self._may_decode, self._may_compute = asyncio.Event(), asyncio.Event()
+        self._decoders: list[_Stage] = []
+        self._tower = _Stage("tower")
         self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")
         self._reading: set[Future[Any]] = set()
         self._reading_since: dict[int, float] = {}  # by thread
 
     @property
     def backlog_pieces(self) -> int:
-        return sum(job.pieces - job.next_piece + (job is self._in_tower) for job in self._jobs)
+        return sum(job.pieces_left + self._in_tower.count(job) for job in self._jobs)
 
     @property
     def stalled_s(self) -> float:
         """The longest that a busy thread has gone without progress."""
         reading = (time.monotonic() - began for began in self._reading_since.copy().values())
-        return max(self._decoder.busy_s, self._tower.busy_s, *reading)
+        return max([*(stage.busy_s for stage in self._stages), *reading])
 
     @contextmanager
     def queued(self, job: Job) -> Iterator[None]:
         """Work on `job` for as long as the caller stays. A piece under way is finished unseen."""
-        bisect.insort_right(self._jobs, job, key=lambda queued: queued.priority)
-        for overtaken in self._jobs[_DECODED_ITEMS : _DECODED_ITEMS + 1]:
-            self._drop_inputs(overtaken)
-        self._decoder.wake.set()
+        self._insert(job)
         try:
             yield
         finally:
             self._remove(job)
+
+    def set_priority(self, name: Hashable, priority: int) -> bool:
+        """Returns whether a job has that name. It queues as if it had just arrived."""
+        named = [job for job in self._jobs if job.name == name]
+        for job in named:
+            self._jobs.remove(job)
+            job.priority = priority
+            self._insert(job)
+        return bool(named)
 
     async def read_header(self, read: Callable[[], T]) -> T:
         """Call `read` without waiting for any job."""
@@ -102,53 +128,95 @@ class WorkQueue:
         """End every job with `error`, and wait until no thread has one of their files."""
         for job in list(self._jobs):
             self._fail(job, error)
-        last = (stage.thread.submit(lambda: None) for stage in (self._decoder, self._tower))
+        last = (stage.thread.submit(lambda: None) for stage in self._stages)
         under_way = map(asyncio.wrap_future, (*self._reading.copy(), *last))
         await asyncio.gather(*under_way, return_exceptions=True)
 
     async def run(self) -> None:
         """Work until cancelled."""
-        with self._decoder.thread, self._tower.thread, self._headers:
+        self._decoders = [_Stage("decode") for _ in range(self.pace.decode_threads)]
+        with ExitStack() as threads:
+            for pool in (*(stage.thread for stage in self._stages), self._headers):
+                threads.enter_context(pool)
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._decoder.repeat(self._next_to_decode, self._decode))
-                group.create_task(self._tower.repeat(self._next_to_compute, self._compute))
+                for stage in self._decoders:
+                    decode = partial(self._decode, stage)
+                    group.create_task(_repeat(self._next_to_decode, decode, self._may_decode))
+                group.create_task(_repeat(self._next_batch, self._compute, self._may_compute))
+
+    @property
+    def _stages(self) -> list["_Stage"]:
+        return [*self._decoders, self._tower]
 
     def _next_to_decode(self) -> Job | None:
-        return next((job for job in self._jobs[:_DECODED_ITEMS] if job.hungry), None)
+        return next(filter(self._hungry, self._jobs[: self.pace.decoded_items]), None)
 
-    def _next_to_compute(self) -> Job | None:
-        """A job is passed only until it has begun to arrive: from then on, it is worth the wait."""
-        begun = next((job for job in self._jobs[:_DECODED_ITEMS] if job.inputs is not None), None)
-        return begun if begun and begun.inputs else None
+    def _hungry(self, job: Job) -> bool:
+        if not job.pieces_left or (job.decoder and job.decoder.job is job):
+            return False
+        batch = min(self.pace.batch_rows // job.pieces[job.next_piece], _MOST_BATCH_PIECES)
+        return len(job.inputs or ()) < min(max(_PIECES_AHEAD, batch), job.pieces_left)
 
-    async def _decode(self, job: Job) -> None:
+    def _next_batch(self) -> list[Job]:
+        """The job of each piece."""
+        batch: list[Job] = []
+        room = self.pace.batch_rows
+        for job, rows in islice(self._decoded_pieces(), _MOST_BATCH_PIECES):
+            if batch and rows > room:
+                break
+            batch.append(job)
+            room -= rows
+        return batch
+
+    def _decoded_pieces(self) -> Iterator[tuple[Job, int]]:
+        """The job and the rows of each piece that the tower may take, the most urgent first."""
+        for job in self._jobs[: self.pace.decoded_items]:
+            for rows in job.pieces[job.next_piece : job.next_piece + len(job.inputs or ())]:
+                yield job, rows
+            # Where a piece takes far longer than its decoding, a job that has begun to arrive is
+            # worth the wait.
+            if job.inputs is not None and not self.pace.batch_rows:
+                return
+
+    async def _decode(self, stage: "_Stage", job: Job) -> None:
         feed = job.feed = job.feed or job.decode(job.next_piece)
+        job.decoder = stage
         try:
-            inputs = await self._decoder.call(job, next, feed)
+            inputs = await stage.call(job, next, feed)
         except Exception as error:
             self._fail(job, error)
             return
         if job.feed is feed:
             job.inputs = job.inputs or deque()
             job.inputs.extend(inputs)
-            self._tower.wake.set()
+            self._may_compute.set()
+        self._may_decode.set()  # this thread may now turn to a more urgent job
 
-    async def _compute(self, job: Job) -> None:
+    async def _compute(self, batch: list[Job]) -> None:
+        inputs, self._in_tower = [self._take(job) for job in batch], batch
+        self._may_decode.set()
+        try:
+            results = await self._tower.call(batch[0], batch[0].compute, inputs)
+        except Exception as error:
+            results = [error] * len(batch)
+        self._in_tower = []
+        for job, result in zip(batch, results, strict=True):
+            job.results.put_nowait(result)
+            if isinstance(result, Exception) or not job.pieces_left:
+                self._remove(job)
+
+    def _take(self, job: Job) -> Any:
         assert job.inputs
-        index, self._in_tower = job.next_piece, job
         job.next_piece += 1
         job.on_taken()
-        self._decoder.wake.set()
-        try:
-            result = await self._tower.call(job, job.compute, index, job.inputs.popleft())
-        except Exception as error:
-            self._fail(job, error)
-            return
-        finally:
-            self._in_tower = None
-        job.results.put_nowait(result)
-        if job.next_piece == job.pieces:
-            self._remove(job)
+        return job.inputs.popleft()
+
+    def _insert(self, job: Job) -> None:
+        bisect.insort_right(self._jobs, job, key=lambda queued: queued.priority)
+        for overtaken in self._jobs[self.pace.decoded_items :]:
+            self._drop_inputs(overtaken)
+        self._may_decode.set()
+        self._may_compute.set()
 
     def _fail(self, job: Job, error: Exception) -> None:
         job.results.put_nowait(error)
@@ -158,14 +226,25 @@ class WorkQueue:
         self._drop_inputs(job)
         if job in self._jobs:
             self._jobs.remove(job)
-            self._decoder.wake.set()
+            self._may_decode.set()
+            self._may_compute.set()
 
     def _drop_inputs(self, job: Job) -> None:
         feed, job.feed, job.inputs = job.feed, None, None
-        if feed is not None:
+        if feed is not None and job.decoder is not None:
             with suppress(RuntimeError):  # the service has stopped
-                self._decoder.thread.submit(feed.close)
-            self._tower.wake.set()
+                job.decoder.thread.submit(feed.close)  # behind a read that may be under way
+
+
+async def _repeat(
+    choose: Callable[[], T | None], step: Callable[[T], Awaitable[None]], wake: asyncio.Event
+) -> NoReturn:
+    while True:
+        if chosen := choose():
+            await step(chosen)
+        else:
+            wake.clear()
+            await wake.wait()
 
 
 class _Stage:
@@ -173,32 +252,23 @@ class _Stage:
 
     def __init__(self, name: str) -> None:
         self.thread = ThreadPoolExecutor(1, name)
-        self.wake = asyncio.Event()
-        self._began: float | None = None
+        self.job: Job | None = None  # that it is busy with
+        self._began = 0.0
 
     @property
     def busy_s(self) -> float:
-        return 0.0 if self._began is None else time.monotonic() - self._began
-
-    async def repeat(
-        self, choose: Callable[[], Job | None], step: Callable[[Job], Awaitable[None]]
-    ) -> NoReturn:
-        while True:
-            if (job := choose()) is not None:
-                await step(job)
-            else:
-                self.wake.clear()
-                await self.wake.wait()
+        return time.monotonic() - self._began if self.job else 0.0
 
     async def call(self, job: Job, function: Callable[..., T], *arguments: Any) -> T:
         run = job.context.copy().run  # a copy, since only one thread at a time can be in a context
         run(progress.listener.set, self._restart_clock)
         self._restart_clock()
+        self.job = job
         try:
             with cores.working():
                 return await asyncio.wrap_future(self.thread.submit(run, function, *arguments))
         finally:
-            self._began = None
+            self.job = None
 
     def _restart_clock(self) -> None:
         self._began = time.monotonic()

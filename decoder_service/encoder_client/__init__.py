@@ -1,6 +1,7 @@
 """The decoder's client for its encoders: it finds them, routes to them and retries."""
 
 from decoder_service.encoder_client.client import EncoderClient
+from decoder_service.encoder_client.priority import Priority
 from shared.region import BlocksBusyError
 
-__all__ = ["BlocksBusyError", "EncoderClient"]
+__all__ = ["BlocksBusyError", "EncoderClient", "Priority"]

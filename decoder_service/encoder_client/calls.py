@@ -1,4 +1,4 @@
-"""Describe and Encode, on one encoder's link. Generated messages stop here."""
+"""Describe, Encode and SetPriority, on one encoder's link. Generated messages stop here."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -9,6 +9,7 @@ import grpc
 import msgspec
 
 from decoder_service.encoder_client.link import CONNECTING, HUNG, UNREACHABLE, EncoderLink
+from decoder_service.encoder_client.priority import Priority
 from shared.model.layout import Layout, MediaItem
 from shared.region import BlocksBusyError, Grant
 from shared.telemetry import tracing
@@ -17,6 +18,7 @@ from splitserve.v1 import encoder_pb2 as pb
 
 _PART_BYTES = 512 * 1024
 _END_WAIT_S = 1.0
+_NOT_QUEUED_WAIT_S = 0.05
 
 
 class EncoderRefusedError(Exception):
@@ -46,7 +48,12 @@ async def describe(link: EncoderLink, item: MediaItem) -> Layout:
 
 
 async def encode(
-    link: EncoderLink, item: MediaItem, layout: Layout, grant: Grant, pieces: range, priority: int
+    link: EncoderLink,
+    item: MediaItem,
+    layout: Layout,
+    grant: Grant,
+    pieces: range,
+    priority: Priority,
 ) -> AsyncGenerator[bytes, None]:
     """Yields once for each of `pieces`: its rows, or nothing if they are in the region."""
     request = pb.EncodeRequest(
@@ -54,10 +61,12 @@ async def encode(
         item=_header(item),
         grant=pb.Grant(segment=grant.segment, number=grant.number, blocks=grant.blocks),
         first_piece=pieces.start,
-        priority=min(max(priority, -(2**63)), 2**63 - 1),
+        priority=_int64(priority.value),
         heartbeat_ms=int(min(link.timeout_s / 4, 1.0) * 1000),
     )
     call = link.stub.Encode(metadata=_metadata(link))
+    following = asyncio.create_task(_follow_priority(link, grant, priority, priority.value))
+    call.add_done_callback(lambda _: following.cancel())
     with _translating(link, call):
         await _send(link, call, request, item.data)
         for index in pieces:
@@ -69,6 +78,23 @@ async def encode(
             with suppress(TimeoutError, grpc.aio.AioRpcError):
                 async with asyncio.timeout(_END_WAIT_S):
                     await call.read()
+
+
+async def _follow_priority(link: EncoderLink, grant: Grant, priority: Priority, told: int) -> None:
+    # An older encoder has no such call. If one is lost, the Encode call sees to it.
+    with suppress(grpc.aio.AioRpcError):
+        while True:
+            value = await priority.other_than(told)
+            request = pb.SetPriorityRequest(
+                segment=grant.segment, grant_number=grant.number, priority=_int64(value)
+            )
+            reply = await link.stub.SetPriority(
+                request, timeout=link.timeout_s, metadata=link.metadata
+            )
+            if reply.queued:
+                told = value
+            else:
+                await asyncio.sleep(_NOT_QUEUED_WAIT_S)
 
 
 async def _next_piece(
@@ -141,6 +167,10 @@ def _meaning(link: EncoderLink, failure: grpc.aio.AioRpcError) -> Exception:
             link.distrust(UNREACHABLE)
             return EncoderLostError()
     return SplitserveError(f"The encoder at {link.address} failed: {details}")
+
+
+def _int64(number: int) -> int:
+    return min(max(number, -(2**63)), 2**63 - 1)
 
 
 def _metadata(link: EncoderLink) -> tuple[tuple[str, str], ...]:

@@ -10,6 +10,7 @@ from decoder_service.encoder_client import calls
 from decoder_service.encoder_client.calls import EncoderLostError, EncoderRefusedError
 from decoder_service.encoder_client.link import EncoderLink
 from decoder_service.encoder_client.pool import EncoderPool
+from decoder_service.encoder_client.priority import Priority
 from shared.model.layout import Layout, MediaItem
 from shared.region import Grant, Mapping, Region, RowWrite
 from shared.telemetry import tracing
@@ -48,6 +49,11 @@ class EncoderClient:
         """The deepest that has been asked for since the last wake that worked, or else 0."""
         return self._pool.decoder.sleep_level
 
+    @property
+    def options_error(self) -> str | None:
+        """What an encoder in use has found wrong with --mm-processor-kwargs."""
+        return self._pool.decoder.options_error
+
     async def start(self) -> None:
         """Begin to look for encoders, without waiting for one."""
         await self._pool.start()
@@ -73,10 +79,15 @@ class EncoderClient:
         tries = _Retries(self._pool, self._timeout_s)
         while True:
             async with tries.attempt() as link:
-                return await calls.describe(link, item)
+                try:
+                    return await calls.describe(link, item)
+                except InvalidRequestError:
+                    if self.options_error:  # the operator's mistake, and not the caller's
+                        raise UnavailableError(self.options_error) from None
+                    raise
 
     async def encode(
-        self, item: MediaItem, layout: Layout, grant: Grant, priority: int
+        self, item: MediaItem, layout: Layout, grant: Grant, priority: Priority
     ) -> AsyncGenerator[int, None]:
         """Yields the number of rows that have landed in the grant's blocks, after each piece.
 

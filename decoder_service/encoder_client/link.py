@@ -44,6 +44,8 @@ class DecoderState:
 
     decoder_id: str = field(default_factory=lambda: secrets.token_hex(16))
     sleep_level: int = 0
+    options_json: str = ""  # its --mm-processor-kwargs, which only an encoder can check
+    options_error: str | None = None
 
 
 class EncoderLink:
@@ -182,9 +184,14 @@ class EncoderLink:
         """Returns the encoder's state."""
         own_pieces, absent = self.pieces, self.state == UNREACHABLE
         in_use = self._accepted and not self._decoder.sleep_level
+        request = pb.GetEncoderInfoRequest(
+            decoder_id=self._decoder.decoder_id,
+            in_use=in_use,
+            options_json=self._decoder.options_json,
+        )
         try:
             info = await self.stub.GetEncoderInfo(
-                pb.GetEncoderInfoRequest(decoder_id=self._decoder.decoder_id, in_use=in_use),
+                request,
                 timeout=min(self.timeout_s, _HANDSHAKE_TIMEOUT_S),
                 metadata=self.metadata,
                 wait_for_ready=absent,  # gRPC then tells us at once when it is back
@@ -206,6 +213,11 @@ class EncoderLink:
         known, self._accepted = self._accepted, not objection
         if objection:
             return f"refused: {objection}"
+        if info.options_error and not self._decoder.options_error:
+            self._decoder.options_error = error = (
+                f"The server's --mm-processor-kwargs is wrong: {info.options_error}"
+            )
+            log.error("%s", error)
         if not known:
             return await self._handshake()  # which makes us one of its users
         if info.sleep_level:

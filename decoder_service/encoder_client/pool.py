@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypeVar
 
+from msgspec import json
+
 from decoder_service.encoder_client import addresses
 from decoder_service.encoder_client.link import DecoderState, EncoderIdentity, EncoderLink
 from shared.serving import rpc
@@ -23,7 +25,8 @@ class EncoderPool:
         for name in settings.encoder:
             addresses.check_name(name)
         self.fingerprint: str | None = None
-        self.decoder = DecoderState()
+        options = settings.mm_processor_kwargs
+        self.decoder = DecoderState(options_json=json.encode(options).decode() if options else "")
         self._settings, self._model_digest, self._dtype = settings, model_digest, dtype
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.encoder}
         self._links: dict[str, EncoderLink] = {}

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import NamedTuple
 
-from decoder_service.encoder_client import EncoderClient
+from decoder_service.encoder_client import EncoderClient, Priority
 from decoder_service.engine.request import EngineRequest, MediaInput, about_item
 from decoder_service.scheduler.blocks import Item
 from decoder_service.scheduler.scheduler import Scheduler
@@ -17,6 +18,11 @@ from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 log = logging.getLogger(__name__)
 
 QUARANTINE_RETRY_S = 0.05
+
+
+class _Encode(NamedTuple):
+    task: asyncio.Task[None]
+    priority: Priority
 
 
 class EncodeTasks:
@@ -37,18 +43,21 @@ class EncodeTasks:
         self._request_of = request_of
         self._fail = fail
         self._wake = wake
-        self._calls: dict[int, asyncio.Task[None]] = {}  # by item id
+        self._calls: dict[int, _Encode] = {}  # by item id
         self._retry: asyncio.TimerHandle | None = None
 
     def follow_scheduler(self) -> None:
         blocks = self._scheduler.blocks
         for item_id in self._calls.keys() - blocks.encoding.keys():
-            call = self._calls[item_id]
-            if not call.cancelling():
-                call.cancel()
-        for item_id, item in blocks.encoding.items():
-            if item_id not in self._calls and (holders := self._scheduler.holders(item)):
-                self._start(item, holders[0])
+            task = self._calls[item_id].task
+            if not task.cancelling():
+                task.cancel()
+        if blocks.encoding:
+            for item, holder in self._most_urgent_holders().items():
+                if call := self._calls.get(item.id):
+                    call.priority.set(holder.priority)
+                else:
+                    self._start(item, holder)
         if blocks.quarantined and self._retry is None:
             loop = asyncio.get_running_loop()
             self._retry = loop.call_later(QUARANTINE_RETRY_S, self._retry_quarantined)
@@ -57,17 +66,32 @@ class EncodeTasks:
         if self._retry is not None:
             self._retry.cancel()
             self._retry = None
-        for call in self._calls.values():
-            call.cancel()
-        await asyncio.gather(*self._calls.values(), return_exceptions=True)
+        tasks = [call.task for call in self._calls.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _most_urgent_holders(self) -> dict[Item, Sequence]:
+        """Of each item that lacks rows. It takes one pass, since it runs at every step."""
+        encoding = self._scheduler.blocks.encoding
+        holders: dict[Item, Sequence] = {}
+        for sequence in self._scheduler.running:
+            for item in () if sequence.finished else sequence.held_items:
+                if (
+                    item.id in encoding
+                    and sequence.priority <= holders.get(item, sequence).priority
+                ):
+                    holders[item] = sequence
+        return holders
 
     def _start(self, item: Item, holder: Sequence) -> None:
         media_input = self._request_of(holder).media_inputs[item.key]
-        call = asyncio.create_task(self._encode(item, media_input, holder.priority))
-        call.add_done_callback(lambda _: self._calls.pop(item.id))
-        self._calls[item.id] = call
+        priority = Priority(holder.priority)
+        task = asyncio.create_task(self._encode(item, media_input, priority))
+        task.add_done_callback(lambda _: self._calls.pop(item.id))
+        self._calls[item.id] = _Encode(task, priority)
 
-    async def _encode(self, item: Item, media_input: MediaInput, priority: int) -> None:
+    async def _encode(self, item: Item, media_input: MediaInput, priority: Priority) -> None:
         grant = Grant(self._segment, item.id, item.blocks)
         progress = self._encoders.encode(media_input.item, media_input.layout, grant, priority)
         try:

@@ -12,13 +12,13 @@ import grpc
 import msgspec
 
 from encoder_service.api.uploads import Request, Uploads
-from encoder_service.encoding import Encoding, UnfitGrantError
+from encoder_service.encoding import Encoding, UnfitGrantError, compute_batch
 from encoder_service.model import EncoderModel
 from encoder_service.observer import EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import AsleepError, EncoderSleep
-from encoder_service.work_queue import Job, WorkQueue
+from encoder_service.work_queue import Job, Pace, WorkQueue
 from shared.model.layout import Layout, MediaItem
 from shared.region import BlocksBusyError, Grant, RevokedError
 from shared.serving import rpc
@@ -56,6 +56,7 @@ class EncoderServicer:
         settings: EncoderSettings,
     ) -> None:
         self._model, self._work, self._regions = model, work, regions
+        work.pace = Pace.of(model.batch_rows)
         self._sleep, self._profile = sleep, profile
         self._observer, self._on_work = observer, on_work
         most_bytes = settings.max_request_size
@@ -68,7 +69,7 @@ class EncoderServicer:
         self, request: pb.GetEncoderInfoRequest, context: rpc.Context
     ) -> pb.EncoderInfo:
         self._sleep.hear_from(request.decoder_id[:_LONGEST_DECODER_ID], request.in_use)
-        return self._info()
+        return self._info(options_error=self._options_error(request.options_json))
 
     async def Describe(
         self, requests: AsyncIterator[pb.DescribeRequest], context: rpc.Context
@@ -87,13 +88,27 @@ class EncoderServicer:
             encoding.check_fit(first)
             heartbeat_s = max(request.heartbeat_ms or 1000, _SHORTEST_HEARTBEAT_MS) / 1000
             with self._observer.queueing() as taken:
-                job = Job(encoding.decode, encoding.compute, taken, request.priority, first, pieces)
+                job = Job(
+                    name=(grant.segment, grant.number),
+                    decode=encoding.decode,
+                    compute=partial(compute_batch, self._model),
+                    on_taken=taken,
+                    priority=request.priority,
+                    next_piece=first,
+                    pieces=layout.pieces,
+                )
                 with self._work.queued(job):
                     for index in range(first, pieces):
                         rows = await self._next_rows(job, heartbeat_s, context)
                         await self._acknowledge(index, rows, context)
             fields = {"kind": item.kind, "pieces": pieces - first, "transport": encoding.transport}
             log.log(self._log_level, "Encoded.", extra=fields)
+
+    async def SetPriority(
+        self, request: pb.SetPriorityRequest, context: rpc.Context
+    ) -> pb.SetPriorityReply:
+        name = request.segment, request.grant_number
+        return pb.SetPriorityReply(queued=self._work.set_priority(name, request.priority))
 
     async def Sleep(self, request: pb.EncoderSleepRequest, context: rpc.Context) -> pb.EncoderInfo:
         level = request.level if request.HasField("level") else 1
@@ -120,7 +135,7 @@ class EncoderServicer:
         trace = await _to_its_end(self._profile.stop(), context)
         return pb.EncoderTrace(data=trace or b"")
 
-    def _info(self) -> pb.EncoderInfo:
+    def _info(self, options_error: str = "") -> pb.EncoderInfo:
         return pb.EncoderInfo(
             fingerprint=self._model.fingerprint,
             model_digest=self._model.digest,
@@ -131,7 +146,16 @@ class EncoderServicer:
             users=self._sleep.users,
             sleep_level=self._sleep.level,
             wake_failure=self._sleep.failure,
+            options_error=options_error,
         )
+
+    def _options_error(self, options_json: str) -> str:
+        try:
+            if options_json and (adapter := self._model.loaded):
+                adapter.check_options(_options(options_json))
+        except InvalidRequestError as error:
+            return str(error)
+        return ""
 
     async def _describe(self, item: MediaItem) -> Layout:
         return await self._work.read_header(partial(self._model.adapter.describe, item))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/encoder.proto\x12\rsplitserve.v1\";\n\x15GetEncoderInfoRequest\x12\x12\n\ndecoder_id\x18\x01 \x01(\t\x12\x0e\n\x06in_use\x18\x02 \x01(\x08\"\xba\x01\n\x0b\x45ncoderInfo\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_pieces\x18\x05 \x01(\x04\x12\x12\n\nstalled_ms\x18\x06 \x01(\x04\x12\r\n\x05users\x18\x07 \x01(\r\x12\x13\n\x0bsleep_level\x18\x08 \x01(\r\x12\x14\n\x0cwake_failure\x18\t \x01(\t\"e\n\tMediaItem\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nlow_detail\x18\x03 \x01(\x08\x12\x14\n\x0coptions_json\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12&\n\x04item\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.MediaItem\"\x9a\x01\n\x06Layout\x12\x13\n\x0bplaceholder\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\trow_token\x18\x03 \x01(\t\x12\x11\n\trow_width\x18\x04 \x01(\r\x12\x0e\n\x06pieces\x18\x05 \x03(\r\x12\x15\n\rbidirectional\x18\x06 \x01(\x08\x12\x0e\n\x06rotary\x18\x07 \x03(\r\x12\x10\n\x08\x61\x64vances\x18\x08 \x03(\r\"8\n\x05Grant\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\xae\x01\n\rEncodeRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12&\n\x04item\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.MediaItem\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x14.splitserve.v1.Grant\x12\x13\n\x0b\x66irst_piece\x18\x04 \x01(\r\x12\x10\n\x08priority\x18\x05 \x01(\x12\x12\x14\n\x0cheartbeat_ms\x18\x06 \x01(\r\"l\n\x0b\x45ncodeReply\x12%\n\x05piece\x18\x01 \x01(\x0b\x32\x14.splitserve.v1.PieceH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x42\x07\n\x05\x65vent\"$\n\x05Piece\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\"\x1f\n\tHeartbeat\x12\x12\n\nstalled_ms\x18\x01 \x01(\x04\"3\n\x13\x45ncoderSleepRequest\x12\x12\n\x05level\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_level\"\"\n\x12\x45ncoderWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"*\n\x1a\x45ncoderStartProfileRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\x1a\n\x18\x45ncoderStartProfileReply\"\x1b\n\x19\x45ncoderStopProfileRequest\"\x1c\n\x0c\x45ncoderTrace\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xb4\x04\n\x07\x45ncoder\x12R\n\x0eGetEncoderInfo\x12$.splitserve.v1.GetEncoderInfoRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x43\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x15.splitserve.v1.Layout(\x01\x12\x46\n\x06\x45ncode\x12\x1c.splitserve.v1.EncodeRequest\x1a\x1a.splitserve.v1.EncodeReply(\x01\x30\x01\x12G\n\x05Sleep\x12\".splitserve.v1.EncoderSleepRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x45\n\x04Wake\x12!.splitserve.v1.EncoderWakeRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x62\n\x0cStartProfile\x12).splitserve.v1.EncoderStartProfileRequest\x1a\'.splitserve.v1.EncoderStartProfileReply\x12T\n\x0bStopProfile\x12(.splitserve.v1.EncoderStopProfileRequest\x1a\x1b.splitserve.v1.EncoderTraceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/encoder.proto\x12\rsplitserve.v1\"Q\n\x15GetEncoderInfoRequest\x12\x12\n\ndecoder_id\x18\x01 \x01(\t\x12\x0e\n\x06in_use\x18\x02 \x01(\x08\x12\x14\n\x0coptions_json\x18\x03 \x01(\t\"\xd1\x01\n\x0b\x45ncoderInfo\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_pieces\x18\x05 \x01(\x04\x12\x12\n\nstalled_ms\x18\x06 \x01(\x04\x12\r\n\x05users\x18\x07 \x01(\r\x12\x13\n\x0bsleep_level\x18\x08 \x01(\r\x12\x14\n\x0cwake_failure\x18\t \x01(\t\x12\x15\n\roptions_error\x18\n \x01(\t\"e\n\tMediaItem\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nlow_detail\x18\x03 \x01(\x08\x12\x14\n\x0coptions_json\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12&\n\x04item\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.MediaItem\"\x9a\x01\n\x06Layout\x12\x13\n\x0bplaceholder\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\trow_token\x18\x03 \x01(\t\x12\x11\n\trow_width\x18\x04 \x01(\r\x12\x0e\n\x06pieces\x18\x05 \x03(\r\x12\x15\n\rbidirectional\x18\x06 \x01(\x08\x12\x0e\n\x06rotary\x18\x07 \x03(\r\x12\x10\n\x08\x61\x64vances\x18\x08 \x03(\r\"8\n\x05Grant\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\xae\x01\n\rEncodeRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12&\n\x04item\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.MediaItem\x12#\n\x05grant\x18\x03 \x01(\x0b\x32\x14.splitserve.v1.Grant\x12\x13\n\x0b\x66irst_piece\x18\x04 \x01(\r\x12\x10\n\x08priority\x18\x05 \x01(\x12\x12\x14\n\x0cheartbeat_ms\x18\x06 \x01(\r\"l\n\x0b\x45ncodeReply\x12%\n\x05piece\x18\x01 \x01(\x0b\x32\x14.splitserve.v1.PieceH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x42\x07\n\x05\x65vent\"$\n\x05Piece\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\"\x1f\n\tHeartbeat\x12\x12\n\nstalled_ms\x18\x01 \x01(\x04\"3\n\x13\x45ncoderSleepRequest\x12\x12\n\x05level\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_level\"\"\n\x12\x45ncoderWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"*\n\x1a\x45ncoderStartProfileRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\x1a\n\x18\x45ncoderStartProfileReply\"\x1b\n\x19\x45ncoderStopProfileRequest\"\x1c\n\x0c\x45ncoderTrace\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"M\n\x12SetPriorityRequest\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x14\n\x0cgrant_number\x18\x02 \x01(\x04\x12\x10\n\x08priority\x18\x03 \x01(\x12\"\"\n\x10SetPriorityReply\x12\x0e\n\x06queued\x18\x01 \x01(\x08\x32\x87\x05\n\x07\x45ncoder\x12R\n\x0eGetEncoderInfo\x12$.splitserve.v1.GetEncoderInfoRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x43\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x15.splitserve.v1.Layout(\x01\x12\x46\n\x06\x45ncode\x12\x1c.splitserve.v1.EncodeRequest\x1a\x1a.splitserve.v1.EncodeReply(\x01\x30\x01\x12G\n\x05Sleep\x12\".splitserve.v1.EncoderSleepRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x45\n\x04Wake\x12!.splitserve.v1.EncoderWakeRequest\x1a\x1a.splitserve.v1.EncoderInfo\x12\x62\n\x0cStartProfile\x12).splitserve.v1.EncoderStartProfileRequest\x1a\'.splitserve.v1.EncoderStartProfileReply\x12T\n\x0bStopProfile\x12(.splitserve.v1.EncoderStopProfileRequest\x1a\x1b.splitserve.v1.EncoderTrace\x12Q\n\x0bSetPriority\x12!.splitserve.v1.SetPriorityRequest\x1a\x1f.splitserve.v1.SetPriorityReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,37 +32,41 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.v1.encoder_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETENCODERINFOREQUEST']._serialized_start=46
-  _globals['_GETENCODERINFOREQUEST']._serialized_end=105
-  _globals['_ENCODERINFO']._serialized_start=108
-  _globals['_ENCODERINFO']._serialized_end=294
-  _globals['_MEDIAITEM']._serialized_start=296
-  _globals['_MEDIAITEM']._serialized_end=397
-  _globals['_DESCRIBEREQUEST']._serialized_start=399
-  _globals['_DESCRIBEREQUEST']._serialized_end=477
-  _globals['_LAYOUT']._serialized_start=480
-  _globals['_LAYOUT']._serialized_end=634
-  _globals['_GRANT']._serialized_start=636
-  _globals['_GRANT']._serialized_end=692
-  _globals['_ENCODEREQUEST']._serialized_start=695
-  _globals['_ENCODEREQUEST']._serialized_end=869
-  _globals['_ENCODEREPLY']._serialized_start=871
-  _globals['_ENCODEREPLY']._serialized_end=979
-  _globals['_PIECE']._serialized_start=981
-  _globals['_PIECE']._serialized_end=1017
-  _globals['_HEARTBEAT']._serialized_start=1019
-  _globals['_HEARTBEAT']._serialized_end=1050
-  _globals['_ENCODERSLEEPREQUEST']._serialized_start=1052
-  _globals['_ENCODERSLEEPREQUEST']._serialized_end=1103
-  _globals['_ENCODERWAKEREQUEST']._serialized_start=1105
-  _globals['_ENCODERWAKEREQUEST']._serialized_end=1139
-  _globals['_ENCODERSTARTPROFILEREQUEST']._serialized_start=1141
-  _globals['_ENCODERSTARTPROFILEREQUEST']._serialized_end=1183
-  _globals['_ENCODERSTARTPROFILEREPLY']._serialized_start=1185
-  _globals['_ENCODERSTARTPROFILEREPLY']._serialized_end=1211
-  _globals['_ENCODERSTOPPROFILEREQUEST']._serialized_start=1213
-  _globals['_ENCODERSTOPPROFILEREQUEST']._serialized_end=1240
-  _globals['_ENCODERTRACE']._serialized_start=1242
-  _globals['_ENCODERTRACE']._serialized_end=1270
-  _globals['_ENCODER']._serialized_start=1273
-  _globals['_ENCODER']._serialized_end=1837
+  _globals['_GETENCODERINFOREQUEST']._serialized_end=127
+  _globals['_ENCODERINFO']._serialized_start=130
+  _globals['_ENCODERINFO']._serialized_end=339
+  _globals['_MEDIAITEM']._serialized_start=341
+  _globals['_MEDIAITEM']._serialized_end=442
+  _globals['_DESCRIBEREQUEST']._serialized_start=444
+  _globals['_DESCRIBEREQUEST']._serialized_end=522
+  _globals['_LAYOUT']._serialized_start=525
+  _globals['_LAYOUT']._serialized_end=679
+  _globals['_GRANT']._serialized_start=681
+  _globals['_GRANT']._serialized_end=737
+  _globals['_ENCODEREQUEST']._serialized_start=740
+  _globals['_ENCODEREQUEST']._serialized_end=914
+  _globals['_ENCODEREPLY']._serialized_start=916
+  _globals['_ENCODEREPLY']._serialized_end=1024
+  _globals['_PIECE']._serialized_start=1026
+  _globals['_PIECE']._serialized_end=1062
+  _globals['_HEARTBEAT']._serialized_start=1064
+  _globals['_HEARTBEAT']._serialized_end=1095
+  _globals['_ENCODERSLEEPREQUEST']._serialized_start=1097
+  _globals['_ENCODERSLEEPREQUEST']._serialized_end=1148
+  _globals['_ENCODERWAKEREQUEST']._serialized_start=1150
+  _globals['_ENCODERWAKEREQUEST']._serialized_end=1184
+  _globals['_ENCODERSTARTPROFILEREQUEST']._serialized_start=1186
+  _globals['_ENCODERSTARTPROFILEREQUEST']._serialized_end=1228
+  _globals['_ENCODERSTARTPROFILEREPLY']._serialized_start=1230
+  _globals['_ENCODERSTARTPROFILEREPLY']._serialized_end=1256
+  _globals['_ENCODERSTOPPROFILEREQUEST']._serialized_start=1258
+  _globals['_ENCODERSTOPPROFILEREQUEST']._serialized_end=1285
+  _globals['_ENCODERTRACE']._serialized_start=1287
+  _globals['_ENCODERTRACE']._serialized_end=1315
+  _globals['_SETPRIORITYREQUEST']._serialized_start=1317
+  _globals['_SETPRIORITYREQUEST']._serialized_end=1394
+  _globals['_SETPRIORITYREPLY']._serialized_start=1396
+  _globals['_SETPRIORITYREPLY']._serialized_end=1430
+  _globals['_ENCODER']._serialized_start=1433
+  _globals['_ENCODER']._serialized_end=2080
 # @@protoc_insertion_point(module_scope)

@@ -26,21 +26,25 @@ class GetEncoderInfoRequest(_message.Message):
 
     DECODER_ID_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     decoder_id: _builtins.str
     """A random name that a decoder keeps for its life: at most 64 characters."""
     in_use: _builtins.bool
     """Whether that decoder uses this encoder, which then stays awake for the next 10 seconds. One
     that sleeps, or that has not accepted the encoder, does not.
     """
+    options_json: _builtins.str
+    """That decoder's default `mm_processor_kwargs`, to be checked: a JSON object, or empty."""
     def __init__(
         self,
         *,
         decoder_id: _builtins.str = ...,
         in_use: _builtins.bool = ...,
+        options_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder_id", b"decoder_id", "in_use", b"in_use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder_id", b"decoder_id", "in_use", b"in_use", "options_json", b"options_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -61,6 +65,7 @@ class EncoderInfo(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     SLEEP_LEVEL_FIELD_NUMBER: _builtins.int
     WAKE_FAILURE_FIELD_NUMBER: _builtins.int
+    OPTIONS_ERROR_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Covers all that the rows' bits depend on. All encoders of one decoder must have the same."""
     model_digest: _builtins.str
@@ -79,6 +84,8 @@ class EncoderInfo(_message.Message):
     """0 when it is awake."""
     wake_failure: _builtins.str
     """Why its last try to wake failed. Empty once it has woken."""
+    options_error: _builtins.str
+    """What is wrong with the handshake's `options_json`. Empty if nothing is, or at sleep level 2."""
     def __init__(
         self,
         *,
@@ -91,10 +98,11 @@ class EncoderInfo(_message.Message):
         users: _builtins.int = ...,
         sleep_level: _builtins.int = ...,
         wake_failure: _builtins.str = ...,
+        options_error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,3 +519,55 @@ class EncoderTrace(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EncoderTrace: _TypeAlias = EncoderTrace  # noqa: Y015
+
+@_typing.final
+class SetPriorityRequest(_message.Message):
+    """Names an Encode call by its grant, and gives it another priority."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    GRANT_NUMBER_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    segment: _builtins.str
+    """As in the call's Grant."""
+    grant_number: _builtins.int
+    """That grant's number."""
+    priority: _builtins.int
+    """As in EncodeRequest."""
+    def __init__(
+        self,
+        *,
+        segment: _builtins.str = ...,
+        grant_number: _builtins.int = ...,
+        priority: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant_number", b"grant_number", "priority", b"priority", "segment", b"segment"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetPriorityRequest: _TypeAlias = SetPriorityRequest  # noqa: Y015
+
+@_typing.final
+class SetPriorityReply(_message.Message):
+    """Says whether the priority has changed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUED_FIELD_NUMBER: _builtins.int
+    queued: _builtins.bool
+    """False if the call is not in the queue: its file is still arriving, or it has ended."""
+    def __init__(
+        self,
+        *,
+        queued: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["queued", b"queued"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetPriorityReply: _TypeAlias = SetPriorityReply  # noqa: Y015

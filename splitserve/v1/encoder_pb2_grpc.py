@@ -78,6 +78,11 @@ class EncoderStub:
                 request_serializer=splitserve_dot_v1_dot_encoder__pb2.EncoderStopProfileRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncoderTrace.FromString,
                 _registered_method=True)
+        self.SetPriority = channel.unary_unary(
+                '/splitserve.v1.Encoder/SetPriority',
+                request_serializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.FromString,
+                _registered_method=True)
 
 
 class EncoderServicer:
@@ -117,7 +122,7 @@ class EncoderServicer:
 
     def Sleep(self, request, context):
         """Frees the device's memory, unless a decoder uses this encoder. It returns once the memory is
-        free, and is safe to repeat. This call and those below take the admin key where there is one.
+        free, and is safe to repeat. This call and the next three take the admin key, if any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,6 +146,13 @@ class EncoderServicer:
 
     def StopProfile(self, request, context):
         """Stops the profiler and returns its trace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPriority(self, request, context):
+        """Changes the priority of an open Encode call. It takes the same key as that call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +195,11 @@ def add_EncoderServicer_to_server(servicer, server):
                     servicer.StopProfile,
                     request_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncoderStopProfileRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_encoder__pb2.EncoderTrace.SerializeToString,
+            ),
+            'SetPriority': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPriority,
+                    request_deserializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -383,6 +400,33 @@ class Encoder:
             '/splitserve.v1.Encoder/StopProfile',
             splitserve_dot_v1_dot_encoder__pb2.EncoderStopProfileRequest.SerializeToString,
             splitserve_dot_v1_dot_encoder__pb2.EncoderTrace.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPriority(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Encoder/SetPriority',
+            splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.SerializeToString,
+            splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 
+from decoder_service.encoder_client import Priority
 from encoder_service import profile, regions
 from encoder_service.memory_budget import check_memory_budget
 from shared.device import Memory, MemoryUsage
@@ -34,7 +35,7 @@ async def test_a_piece_is_one_batch_of_copies_and_has_landed_when_it_is_acknowle
     async with encoder(model) as address, decoder(address) as ours:
         layout = await ours.encoders.describe(item(1))
         grant = ours.grant(layout.rows)
-        async for landed in ours.encoders.encode(item(1), layout, grant, 0):
+        async for landed in ours.encoders.encode(item(1), layout, grant, Priority(0)):
             assert ours.read(grant, landed) == expected[: len(expected) // layout.rows * landed]
         assert device.driver.batches == len(layout.pieces) < len(grant.blocks)
         assert list(device.driver.pinned.values()) == [ours.region.geometry.size] * can_pin

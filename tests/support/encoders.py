@@ -10,7 +10,9 @@ import signal
 import threading
 from contextlib import asynccontextmanager, contextmanager
 
-from decoder_service.encoder_client import EncoderClient
+import grpc
+
+from decoder_service.encoder_client import EncoderClient, Priority
 from encoder_service import main
 from encoder_service.api.servicer import EncoderServicer
 from encoder_service.api.uploads import Uploads
@@ -21,6 +23,8 @@ from shared.model.checkpoint import Checkpoint
 from shared.model.layout import MediaItem
 from shared.region import Geometry, Grant, Mapping, Region
 from splitserve.settings import DecoderSettings, EncoderSettings
+from splitserve.v1 import encoder_pb2 as pb
+from splitserve.v1.encoder_pb2_grpc import EncoderStub
 from tests.support.pictures import picture
 from tests.support.tiny_model import tiny_checkpoint
 
@@ -60,20 +64,28 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+async def backlog_reaches(address, pieces):
+    async with grpc.aio.insecure_channel(address) as channel, asyncio.timeout(30):
+        ask = EncoderStub(channel).GetEncoderInfo
+        while (await ask(pb.GetEncoderInfoRequest())).backlog_pieces != pieces:
+            await asyncio.sleep(0.005)
+
+
 class Turnstile:
-    """An adapter whose tower takes one piece for each `let`, and that records what it is given."""
+    """An adapter whose tower takes one batch for each `let`, and that records what it is given."""
 
     def __init__(self, adapter):
         self._adapter = adapter
         self._passes = threading.Semaphore(0)
         self.describe, self.weights = adapter.describe, adapter.weights
-        self.release_buffers = adapter.release_buffers
+        self.release_buffers, self.check_options = adapter.release_buffers, adapter.check_options
         self.decoded = []  # items
         self.prepared = []  # (item, piece index)
         self.entered = []  # (item, piece index)
+        self.batches = []  # the same, by batch
 
-    def let(self, pieces=10_000):
-        self._passes.release(pieces)
+    def let(self, batches=10_000):
+        self._passes.release(batches)
 
     def prepare(self, item, first_piece):
         self.decoded.append(item)
@@ -81,10 +93,11 @@ class Turnstile:
             self.prepared.append((item, index))
             yield item, index, tile
 
-    def compute(self, piece):
-        self.entered.append(piece[:2])
+    def compute(self, *pieces):
+        self.batches.append([piece[:2] for piece in pieces])
+        self.entered += self.batches[-1]
         self._passes.acquire()
-        return self._adapter.compute(piece[2])
+        return self._adapter.compute(*(piece[2] for piece in pieces))
 
 
 @asynccontextmanager
@@ -96,9 +109,10 @@ async def encoder(model=None, **flags):
 
 
 @asynccontextmanager
-async def held_encoder(**flags):
+async def held_encoder(batch_rows=None, **flags):
     """An encoder behind a Turnstile, with a tower of its own. Yields address and turnstile."""
     model = tiny_encoder.__wrapped__()
+    model.batch_rows = batch_rows or model.batch_rows
     turnstile = Turnstile(model.adapter)
     async with encoder(dataclasses.replace(model, loaded=turnstile), **flags) as address:
         try:
@@ -134,6 +148,7 @@ class Decoder:
     async def encode(self, item, priority=0, on_progress=lambda landed: None):
         layout = await self.encoders.describe(item)
         grant = self.grant(layout.rows)
+        priority = priority if isinstance(priority, Priority) else Priority(priority)
         async for landed in self.encoders.encode(item, layout, grant, priority):
             on_progress(landed)
         return self.read(grant, layout.rows)

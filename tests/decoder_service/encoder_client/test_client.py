@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from decoder_service.encoder_client import BlocksBusyError, addresses, link, pool
+from decoder_service.encoder_client import BlocksBusyError, Priority, addresses, link, pool
 from encoder_service.work_queue import Job, WorkQueue
 from splitserve.protocol.errors import InvalidRequestError, StartupError, UnavailableError
 from tests.support.encoders import (
@@ -245,14 +245,14 @@ async def test_a_piece_is_stalled_only_since_its_last_layer():
     def decode(first_piece):
         yield list(model.adapter.prepare(item(1), first_piece))
 
-    def compute(_, piece):
+    def compute(batch):
         time.sleep(0.01)
         between = time.monotonic()
-        model.rows(piece)
+        model.rows(*batch)
         stalls.append((work.stalled_s, time.monotonic() - between))
-        return b""
+        return [b""]
 
-    job = Job(decode, compute, on_taken=lambda: None, priority=0, next_piece=0, pieces=1)
+    job = Job("", decode, compute, on_taken=lambda: None, priority=0, next_piece=0, pieces=(16,))
     working = asyncio.create_task(work.run())
     with work.queued(job):
         assert await job.results.get() == b""
@@ -299,7 +299,7 @@ async def test_a_paused_encoder_that_goes_on_later_harms_nothing(address, start,
     async with decoder(address, f"{address}2") as ours:
         layout = await ours.encoders.describe(item(1))
         grant = ours.grant(layout.rows)
-        progress = ours.encoders.encode(item(1), layout, grant, 0)
+        progress = ours.encoders.encode(item(1), layout, grant, Priority(0))
         assert await anext(progress) == 16
         ours.encoders._pool._links[address].timeout_s = 0.3
         async with encoder(host=f"{address}2"), aclosing(progress):
@@ -316,7 +316,10 @@ async def test_a_paused_encoder_that_goes_on_later_harms_nothing(address, start,
             assert ours.region.revoke(grant.blocks) == []
             reused = type(grant)(grant.segment, 99, grant.blocks)
             ours.region.grant(reused.number, reused.blocks)
-            assert len([_ async for _ in ours.encoders.encode(item(2), layout, reused, 0)]) == 5
+            assert (
+                len([_ async for _ in ours.encoders.encode(item(2), layout, reused, Priority(0))])
+                == 5
+            )
         ours.encoders._pool._links[address].timeout_s = 60
         os.kill(paused.pid, signal.SIGCONT)
         assert await ours.encode(item(3)) == rows_of(item(3))
@@ -354,7 +357,7 @@ async def test_an_encoder_that_is_lost_in_mid_upload_is_replaced(address, start,
     async with decoder(address, f"{address}2") as ours:
         layout = await ours.encoders.describe(large)
         grant = ours.grant(layout.rows)
-        async with aclosing(ours.encoders.encode(large, layout, grant, 0)) as progress:
+        async with aclosing(ours.encoders.encode(large, layout, grant, Priority(0))) as progress:
             ours.encoders._pool._links[address].timeout_s = 2.0
             call = asyncio.ensure_future(anext(progress))
             await until(lambda: ours.states()[0] in ("unreachable", "hung"))

@@ -10,6 +10,7 @@ import grpc
 import msgspec
 import pytest
 
+from decoder_service.encoder_client import Priority
 from encoder_service import main, regions, work_queue
 from encoder_service.api import uploads
 from shared.model.layout import Layout
@@ -25,6 +26,7 @@ from splitserve.v1 import encoder_pb2 as pb
 from splitserve.v1.encoder_pb2_grpc import EncoderStub
 from tests.support.encoders import (
     asynchronous,
+    backlog_reaches,
     decoder,
     encoder,
     held_encoder,
@@ -34,13 +36,6 @@ from tests.support.encoders import (
     until,
 )
 from tests.support.pictures import picture
-
-
-async def backlog_reaches(address, pieces):
-    async with grpc.aio.insecure_channel(address) as channel, asyncio.timeout(30):
-        ask = EncoderStub(channel).GetEncoderInfo
-        while (await ask(pb.GetEncoderInfoRequest())).backlog_pieces != pieces:
-            await asyncio.sleep(0.005)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -117,7 +112,9 @@ async def test_a_cancel_stops_at_the_next_piece_and_holds_no_lock():
     async with held_encoder() as (address, tower), decoder(address) as ours:
         layout = await ours.encoders.describe(item(1))
         grant = ours.grant(layout.rows)
-        call = asyncio.ensure_future(anext(ours.encoders.encode(item(1), layout, grant, 0)))
+        call = asyncio.ensure_future(
+            anext(ours.encoders.encode(item(1), layout, grant, Priority(0)))
+        )
         await until(lambda: tower.entered)
         call.cancel()
         assert ours.region.revoke(grant.blocks) == []
@@ -137,7 +134,9 @@ async def test_a_hundred_cancels_leave_nothing_behind_and_change_no_answer():
         ours.region.revoke(blocks)
         for number in range(2, 102):
             ours.region.grant(number, blocks)
-            call = ours.encoders.encode(item(1), layout, Grant(ours.region.name, number, blocks), 0)
+            call = ours.encoders.encode(
+                item(1), layout, Grant(ours.region.name, number, blocks), Priority(0)
+            )
             await anext(call)
             await call.aclose()
             await until(lambda: not ours.region.revoke(blocks))
@@ -157,7 +156,7 @@ async def test_a_bad_grant_gets_no_write(fault):
             ours.region.revoke(real.blocks)
         grant = Grant(real.segment, real.number, blocks or real.blocks)
         with pytest.raises(SplitserveError, match=r"revoked|do not fit|outside"):
-            await anext(ours.encoders.encode(item(1), layout, grant, 0))
+            await anext(ours.encoders.encode(item(1), layout, grant, Priority(0)))
         assert not any(ours.read(real, layout.rows))
 
 
