@@ -27,6 +27,7 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     enforce_eager: bool
     executor: str
     step_timeout: float
+    max_model_len: int | None  # None: the context may be lowered to what fits
     max_num_batched_tokens: int
     max_num_seqs: int
     memory_fraction: float | None

@@ -92,6 +92,7 @@ class Rank:
             device=str(self._device.place),
             kernels=self._ops.name,
             memory=self._budget,
+            autotune=self._memory.autotuned,
         )
         build = f"{self._device.kind} {self._ops.name} {self._ops.build}"
         return Ready(status, self._memory.kv_pages, build)

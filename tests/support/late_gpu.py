@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from decoder_service.worker.memory import model_memory
 from shared.ops import load_ops
 from shared.ops.native import NativeOps
+from splitserve.protocol.records import AutotuneResult
 from tests.support.late_device import LateDevice
 
 _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.lift_fresh.default
@@ -121,3 +123,9 @@ class _QueuedTorch(TorchDispatchMode):
             return (options or {}).get("out", arguments[0])
         self._device.wait(self._device.driver.computing.event(), operation)
         return run()
+
+
+def trust_graphs(patch):
+    """A trial's child would not have the test's device. test_autotune.py runs the real one."""
+    kept = AutotuneResult(subject="steps", kept="graphs")
+    patch.setattr(model_memory, "autotune", lambda *_: (kept,))

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,14 +11,19 @@ from decoder_service.models.layer import Caches, new_caches
 from decoder_service.models.program import Gather
 from decoder_service.models.weights import Weights, load_weights
 from decoder_service.worker.memory import budget
+from decoder_service.worker.memory.graph_trial import GraphTrial
 from decoder_service.worker.memory.profile_run import NewRunner, profile_run
 from decoder_service.worker.messages import MemoryState, RankConfig
 from decoder_service.worker.runner import ModelRunner
 from shared import cores
-from shared.device import Device
+from shared.device import Device, MemoryUsage
 from shared.model.checkpoint import Checkpoint
 from shared.ops import Ops
-from splitserve.protocol.records import MemoryBudget
+from shared.ops.autotune import PLAIN, autotune
+from shared.ops.tuning import choose_tiles
+from splitserve.protocol.records import AutotuneResult, MemoryBudget
+
+_GRAPH_TRIAL_S = 30.0
 
 
 class ModelMemory:
@@ -30,12 +34,13 @@ class ModelMemory:
     ) -> None:
         self._config, self._device, self._ops = config, device, ops
         self._new_runner, self._gather = new_runner, gather
-        self._graphs = device.captures_graphs and not config.settings.enforce_eager
+        self._graphs = False  # until the device has proved them
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._weights: Weights | None = None
         self._bring_back: Callable[[], None] | None = None  # while the weights are on the host
         self._caches: Caches | None = None
         self.kv_pages = 0
+        self.autotuned: tuple[AutotuneResult, ...] = ()
         self.runner: ModelRunner | None = None  # while both are on the device
 
     def initialize(self, ranks: int, region_bytes: int) -> MemoryBudget:
@@ -43,10 +48,10 @@ class ModelMemory:
         config, device = self._config, self._device
         self.set_memory_state(MemoryState(kv_cache=False))
         assert self._weights is not None
-        run = partial(profile_run, config, self._weights, self._ops, self._new_runner, self._graphs)
-        with cores.working(), ExitStack() as stack:
-            usage = device.measure(lambda: stack.enter_context(closing(run())))
-        device.release()
+        usage = self._measure_step()  # which also shows the kernels the shapes to choose tiles for
+        if device.captures_graphs and not config.settings.enforce_eager:
+            self._autotune()
+            usage = self._measure_step()  # now with the tiles' binaries and the graphs
         weights_bytes = sum(tensor.nbytes for tensor in self._weights.tensors())
         outside_bytes = max(0, usage.held_bytes - weights_bytes)
         on_cpu = device.place.type == "cpu"
@@ -80,6 +85,20 @@ class ModelMemory:
         if wanted.weights == "device" or wanted.kv_cache:
             with self._device.loading():
                 self._allocate(wanted)
+
+    def _measure_step(self) -> MemoryUsage:
+        assert self._weights is not None
+        parts = self._config, self._weights, self._ops, self._new_runner, self._graphs
+        with cores.working(), ExitStack() as stack:
+            usage = self._device.measure(lambda: stack.enter_context(closing(profile_run(*parts))))
+        self._device.release()
+        return usage
+
+    def _autotune(self) -> None:
+        device, ops = self._device, self._ops
+        [graphs] = autotune(device, ops, [GraphTrial.of(self._config)], _GRAPH_TRIAL_S)
+        self.autotuned = graphs, *choose_tiles(device, ops, decoding=True)
+        self._graphs = graphs.kept != PLAIN
 
     def _allocate(self, wanted: MemoryState) -> None:
         spec, shard, ops = self._config.spec, self._config.shard, self._ops

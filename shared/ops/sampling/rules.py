@@ -55,7 +55,7 @@ class TokenRules(NamedTuple):
         """Views of packed rules in host memory."""
 
         def read(count: int) -> NDArray[np.int32]:
-            return np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
+            return np.asarray((ctypes.c_int32 * count).from_address(address))
 
         biases, ends, edges = read(_HEAD).tolist()
         bounds = np.cumsum([_HEAD, biases, biases, ends, edges, edges + 2])

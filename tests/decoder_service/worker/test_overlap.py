@@ -15,7 +15,7 @@ from decoder_service.worker.messages import MemoryState
 from decoder_service.worker.sampling.sampler import Sampler
 from decoder_service.worker.step import LaunchedStep
 from shared.region import Geometry, Region
-from tests.support.late_gpu import LateGpu
+from tests.support.late_gpu import LateGpu, trust_graphs
 from tests.support.ranks import Job, generate, prompt, ranks, write
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 20, "kv_cache_tokens": 20 * 256}
@@ -80,6 +80,7 @@ def on_late_gpu(tiny, monkeypatch):
             return device.launching(partial(launch, self, plan, collect), plan)
 
         with monkeypatch.context() as patch:
+            trust_graphs(patch)
             patch.setattr(rank, "open_device", lambda _: device)
             patch.setattr(rank, "load_ops", lambda _: device.ops)
             patch.setattr(rank.Rank, "launch", launching)

@@ -26,7 +26,16 @@ SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has les
 @pytest.mark.ci
 def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
     """In a process of its own: Triton chooses between interpreter and compiler on import."""
-    names = "linear", "rowwise", "attention", "same_bits", "tiles", "whole_model"
+    names = (
+        "linear",
+        "rowwise",
+        "attention",
+        "inputs",
+        "sampler",
+        "same_bits",
+        "tiles",
+        "whole_model",
+    )
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "-x", *files],

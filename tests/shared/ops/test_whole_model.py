@@ -11,6 +11,7 @@ from shared.model.checkpoint import Checkpoint
 from shared.model.layout import MediaItem
 from splitserve.settings import EncoderSettings
 from tests.support.devices import INTERPRETED, device_under_test
+from tests.support.late_gpu import trust_graphs
 from tests.support.pictures import picture
 from tests.support.ranks import Job, generate, prompt, ranks
 
@@ -61,6 +62,7 @@ def test_padded_steps_equal_unpadded_ones_bit_for_bit(tiny, monkeypatch, placeme
     if INTERPRETED:
         monkeypatch.setenv("SPLITSERVE_KERNELS", "triton")
     jobs = [Job(prompt(n, 1 + 2 * n), 2, SamplerSpec(digests=True)) for n in range(3)]
+    trust_graphs(monkeypatch)
     sizes, forward = [], Transformer.forward
     monkeypatch.setattr(
         Transformer, "forward", lambda *a, **k: sizes.append(a[1]) or forward(*a, **k)

@@ -1,0 +1,110 @@
+"""Has the device prove that padded steps in graphs give the bits of steps launched one by one."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from decoder_service.models.layer import new_caches, weight_shapes
+from decoder_service.models.shard import Shard
+from decoder_service.models.spec import ModelSpec
+from decoder_service.models.weights import load_weights
+from decoder_service.plan import Chunk, NewSequence, SamplerSpec
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.messages import RankConfig, RankSettings
+from decoder_service.worker.runner import ModelRunner
+from shared.device import Device
+from shared.model.paging import pages_for
+from shared.ops import load_ops
+from shared.ops.autotune import PLAIN, Form, Trial
+from splitserve.settings import DecoderSettings
+
+_VOCABULARY, _CONTEXT = 64, 640  # which crosses a split of attention
+_PAGES = pages_for(_CONTEXT)
+# Each step's rows for each of three sequences. Sizes come twice, so a graph replays on new inputs.
+_STEPS = (490, 3, 2), (100, 20, 1), (30, 70, 1), (1, 1, 1), (1, 1, 1), (0, 1, 0), (1, 0, 0)
+
+
+class GraphTrial(Trial, frozen=True):
+    """One seeded layer of each of the model's kinds, in its real shapes."""
+
+    spec: ModelSpec
+    dtype: str
+
+    subject = "steps"
+    candidates = ("graphs",)
+
+    @classmethod
+    def of(cls, config: RankConfig) -> "GraphTrial":
+        spec = config.spec
+        kinds = dict.fromkeys(zip(spec.mixers, spec.feed_forwards, spec.windows, strict=True))
+        mixers, feed_forwards, windows = zip(*kinds, strict=True)
+        small = structs.replace(
+            spec,
+            vocab_size=_VOCABULARY,
+            layers=len(kinds),
+            mixers=mixers,
+            feed_forwards=feed_forwards,
+            windows=windows,
+        )
+        return cls(small, config.dtype)
+
+    def prepare(self, device: Device) -> Callable[[str], Form]:
+        torch.manual_seed(0)
+        spec, ops, shapes = self.spec, load_ops(device.place), weight_shapes(self.spec)
+
+        def seeded(name: str) -> Tensor:
+            return torch.randn(shapes[name], device=device.place) * shapes[name][-1] ** -0.5
+
+        weights = load_weights(seeded, spec, Shard(), getattr(torch, self.dtype), ops)
+        prompts = torch.randint(_VOCABULARY, (len(_STEPS[0]), _CONTEXT)).tolist()
+        unused = GrammarTokenizer(Path(), _VOCABULARY, ())
+
+        def form(name: str) -> Form:
+            config = self._config(eager=name == PLAIN)
+            caches = new_caches(spec, Shard(), ops, len(prompts) * _PAGES, weights.dtype)
+            runner = ModelRunner(config, device, ops, unused, weights, caches, lambda *_: None)
+            runner.capture_graphs()
+            runner.open_slots(
+                NewSequence(slot, tuple(prompt), _CONTEXT, SamplerSpec())
+                for slot, prompt in enumerate(prompts)
+            )
+            outputs = [_run(runner, chunks) for chunks in _plans()]
+            return Form(outputs, lambda: runner.model.forward(1, deep=False))
+
+        return form
+
+    def _config(self, eager: bool) -> RankConfig:
+        settings = DecoderSettings(enforce_eager=eager, max_num_seqs=len(_STEPS[0]))
+        return RankConfig(
+            settings=RankSettings.of(settings),
+            spec=self.spec,
+            shard=Shard(),
+            folder="",
+            dtype=self.dtype,
+            max_model_len=_CONTEXT,
+            eos_tokens=(),
+            segment=None,
+            depth=1,
+        )
+
+
+def _plans() -> list[tuple[Chunk, ...]]:
+    plans, done = [], [0] * len(_STEPS[0])
+    for counts in _STEPS:
+        chunks = []
+        for slot, count in enumerate(counts):
+            pages = () if done[slot] else tuple(range(slot * _PAGES, (slot + 1) * _PAGES))
+            chunks.append(Chunk(slot, done[slot], count, False, new_pages=pages))
+            done[slot] += count
+        plans.append(tuple(chunk for chunk in chunks if chunk.count))
+    return plans
+
+
+def _run(runner: ModelRunner, chunks: tuple[Chunk, ...]) -> Tensor:
+    count, padded = runner.place(chunks)
+    runner.model.embed(padded, deep=False)
+    runner.model.forward(padded, deep=False)
+    return runner.model.hidden[:count].clone()
