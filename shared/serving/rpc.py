@@ -54,6 +54,8 @@ def create_server(
             # By default gRPC cancels at random in a burst of over 1,000 calls.
             ("grpc.server.max_pending_requests", 16_384),
             ("grpc.server.max_pending_requests_hard_limit", 32_768),
+            # And those that wait for 30 s, as in a burst on a busy loop, which takes one at a time.
+            ("grpc.server_max_unrequested_time_in_server", 600),
         ],
     )
     health_pb2_grpc.add_HealthServicer_to_server(_Health(("", *services), is_serving), server)
