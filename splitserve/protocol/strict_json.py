@@ -81,7 +81,11 @@ def _decode(text: bytes | bytearray) -> Any:
 
 def _decode_in_python(text: str, parse_number: Callable[[str], Any]) -> Any:
     """A parser in C holds the GIL until it has built every value. This one lets streams run."""
-    decoder: Any = json.JSONDecoder(parse_int=parse_number, parse_float=parse_number)
+    decoder: Any = json.JSONDecoder(
+        parse_int=parse_number,
+        parse_float=parse_number,
+        object_pairs_hook=lambda pairs: {key: item for key, item in pairs},  # noqa: C416
+    )
     decoder.scan_once = py_make_scanner(decoder)
     return decoder.decode(text)
 
