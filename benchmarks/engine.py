@@ -2,34 +2,40 @@
 
     python -m benchmarks.engine
 
-The model is tiny, so that steps come quickly. To measure another version of the server, put its
-folder in PYTHONPATH.
+The model is tiny and has one layer, so that steps come about as fast as on a GPU. To measure
+another version of the server, put its folder in PYTHONPATH.
 """
 
 import asyncio
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import grpc
 import httpx
 import typer
+from safetensors.numpy import load_file, save_file
 
 from splitserve.protocol import wire
 from tests.support.calls import CHAT, chat_body, question
 from tests.support.servers import Service, start
 from tests.support.tiny_model import tiny_checkpoint
 
-Stream = Callable[[Service, int], AsyncIterator[int]]
-"""Asks for that many tokens, and yields the number of messages in each read. It parses none."""
+ANSWER_TOKENS = 4000  # nearly the model's context; the streams are cancelled long before
+
+Stream = Callable[[Service], AsyncIterator[int]]
+"""Asks for an answer, and yields the number of messages in each read. It parses none."""
 
 
-async def over_http(server: Service, tokens: int) -> AsyncIterator[int]:
+async def over_http(server: Service) -> AsyncIterator[int]:
     url = urlsplit(server.http_url)
-    body = json.dumps(chat_body("Hi", max_tokens=tokens, ignore_eos=True, stream=True))
+    body = json.dumps(chat_body("Hi", max_tokens=ANSWER_TOKENS, ignore_eos=True, stream=True))
     head = f"POST {CHAT} HTTP/1.1\r\nhost: {url.netloc}\r\nconnection: close\r\n"
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     with closing(writer):
@@ -38,8 +44,8 @@ async def over_http(server: Service, tokens: int) -> AsyncIterator[int]:
             yield data.count(b"data: ")
 
 
-async def over_grpc(server: Service, tokens: int) -> AsyncIterator[int]:
-    request = wire.request_to_proto(question("Hi", max_tokens=tokens, ignore_eos=True))
+async def over_grpc(server: Service) -> AsyncIterator[int]:
+    request = wire.request_to_proto(question("Hi", max_tokens=ANSWER_TOKENS, ignore_eos=True))
     async with grpc.aio.insecure_channel(server.grpc_address) as channel:  # all share a connection
         generate = channel.unary_stream("/splitserve.v1.Inference/Generate")
         async for _ in generate(request.SerializeToString()):
@@ -58,7 +64,7 @@ async def measure(server: Service, stream: Stream, streams: int, steps: int) -> 
     messages = [0] * streams
 
     async def read(index: int) -> None:
-        async for count in stream(server, 4 * steps + 200):
+        async for count in stream(server):
             messages[index] += count
 
     async def counts() -> Counts:
@@ -71,7 +77,7 @@ async def measure(server: Service, stream: Stream, streams: int, steps: int) -> 
 
     async def wait() -> None:
         await asyncio.sleep(0.5)
-        assert not any(reader.done() for reader in readers), "a stream has ended; raise --steps"
+        assert not any(reader.done() for reader in readers), "a stream has ended; lower --steps"
 
     async with (
         httpx.AsyncClient(base_url=server.http_url, trust_env=False, timeout=60) as http,
@@ -89,9 +95,27 @@ async def measure(server: Service, stream: Stream, streams: int, steps: int) -> 
     return Counts(*(after - before for before, after in zip(first, last, strict=True)))
 
 
-def main(streams: int = 256, steps: int = 200) -> None:
-    flags = ("--grpc-port=0", "--http-port=0", f"--max-num-seqs={streams}")
-    with start("decoder", tiny_checkpoint(), *flags) as server:
+def with_layers(folder: Path, layers: int) -> Path:
+    """A copy of the tiny model with only its first layers."""
+    shutil.copytree(tiny_checkpoint(), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["num_hidden_layers"] = layers
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(folder / "model.safetensors")
+    for name in list(weights):
+        if (found := re.search(r"text_model\.layers\.(\d+)", name)) and int(found[1]) >= layers:
+            del weights[name]
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def main(streams: int = 256, steps: int = 300, layers: int = 1) -> None:
+    room = (f"--max-num-seqs={streams}", f"--kv-cache-tokens={(streams + 1) * ANSWER_TOKENS}")
+    flags = ("--grpc-port=0", "--http-port=0", *room)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start("decoder", with_layers(Path(folder), layers), *flags) as server,
+    ):
         server.wait_until_listening()
         server.wait_until(server.is_ready)
         for name, stream in (("HTTP", over_http), ("gRPC", over_grpc)):
