@@ -59,8 +59,8 @@ class Counts(NamedTuple):
     messages: float
 
 
-async def measure(server: Service, stream: Stream, streams: int, steps: int) -> Counts:
-    """Over about `steps` steps, after all streams have begun and before any has ended."""
+async def measure(server: Service, stream: Stream, streams: int, seconds: float) -> Counts:
+    """Over some seconds, after all streams have begun and before any has ended."""
     messages = [0] * streams
 
     async def read(index: int) -> None:
@@ -75,21 +75,17 @@ async def measure(server: Service, stream: Stream, streams: int, steps: int) -> 
         )
         return Counts(asyncio.get_running_loop().time(), cpu, tokens, sum(messages))
 
-    async def wait() -> None:
-        await asyncio.sleep(0.5)
-        assert not any(reader.done() for reader in readers), "a stream has ended; lower --steps"
-
     async with (
         httpx.AsyncClient(base_url=server.http_url, trust_env=False, timeout=60) as http,
         asyncio.TaskGroup() as group,
     ):
         readers = [group.create_task(read(index)) for index in range(streams)]
         while min(messages) < 4:
-            await wait()
-        first = last = await counts()
-        while last.tokens - first.tokens < streams * steps:
-            await wait()
-            last = await counts()
+            await asyncio.sleep(0.1)
+        first = await counts()
+        await asyncio.sleep(seconds)
+        last = await counts()
+        assert not any(reader.done() for reader in readers), "a stream has ended; lower --seconds"
         for reader in readers:
             reader.cancel()
     return Counts(*(after - before for before, after in zip(first, last, strict=True)))
@@ -109,7 +105,7 @@ def with_layers(folder: Path, layers: int) -> Path:
     return folder
 
 
-def main(streams: int = 256, steps: int = 300, layers: int = 1) -> None:
+def main(streams: int = 256, seconds: float = 5, layers: int = 1) -> None:
     room = (f"--max-num-seqs={streams}", f"--kv-cache-tokens={(streams + 1) * ANSWER_TOKENS}")
     flags = ("--grpc-port=0", "--http-port=0", *room)
     with (
@@ -119,7 +115,7 @@ def main(streams: int = 256, steps: int = 300, layers: int = 1) -> None:
         server.wait_until_listening()
         server.wait_until(server.is_ready)
         for name, stream in (("HTTP", over_http), ("gRPC", over_grpc)):
-            spent = asyncio.run(measure(server, stream, streams, steps))
+            spent = asyncio.run(measure(server, stream, streams, seconds))
             each = spent.cpu_seconds / spent.tokens
             print(
                 f"{name}, {streams} streams: {1e6 * each:.1f} µs a token, "

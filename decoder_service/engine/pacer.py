@@ -7,7 +7,7 @@ from typing import Protocol
 from decoder_service.engine.request import EngineRequest
 from decoder_service.scheduler.sequence import Sequence
 
-REPLIES_PER_SECOND = 4000  # on all streams together; over gRPC that takes a third of a core
+REPLIES_PER_SECOND = 3000  # on all streams together; over gRPC that takes a third of a core
 BURST = 512  # so that a whole step goes out at once, unless steps come faster than the rate
 _RETRY_S = 0.02
 

@@ -2,9 +2,15 @@ import asyncio
 import math
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
+from decoder_service.api import serving
 from decoder_service.engine.pacer import BURST, REPLIES_PER_SECOND, ReplyPacer
+from splitserve import AsyncClient, join_replies
+from splitserve.settings import DecoderSettings
+from tests.support.calls import CHAT, chat_body, events, question
+from tests.support.engines import running_engine
 
 
 def flushes(streams, steps_per_second, steps):
@@ -24,7 +30,7 @@ def flushes(streams, steps_per_second, steps):
     return asyncio.run(run())
 
 
-@pytest.mark.parametrize(("streams", "steps_per_second"), [(1, 2000), (16, 200), (256, 15)])
+@pytest.mark.parametrize(("streams", "steps_per_second"), [(1, 2000), (16, 180), (256, 11)])
 def test_below_the_rate_each_token_goes_out_with_its_step(streams, steps_per_second):
     assert flushes(streams, steps_per_second, 1000) == [list(range(streams))] * 1000
 
@@ -48,3 +54,33 @@ def test_what_waits_goes_out_though_no_step_follows():
             return [await done.get() for _ in range(2 * BURST)]
 
     assert asyncio.run(run()) == list(range(2 * BURST))
+
+
+@pytest.mark.ci
+def test_merging_changes_only_the_number_of_messages_in_both_protocols(tiny, monkeypatch):
+    options = {"n": 2, "seed": 1, "temperature": 1, "max_tokens": 40, "ignore_eos": True}
+
+    async def run():
+        async with (
+            running_engine(tiny, executor="inproc", prefix_cache=False) as engine,
+            serving(engine, DecoderSettings(grpc_port=0, http_port=0)) as (address, url),
+            httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http,
+            AsyncClient(address) as client,
+        ):
+
+            async def ask():
+                replies = [reply async for reply in client.generate(question("Hi", **options))]
+                stream = await http.post(CHAT, json=chat_body("Hi", stream=True, **options))
+                chunks = [event["choices"][0] for event in events(stream.text)]
+                texts = ["", ""]
+                for chunk in chunks:
+                    texts[chunk["index"]] += chunk["delta"]["content"]
+                return (join_replies(replies), texts), (len(replies), len(chunks))
+
+            single = await ask()
+            monkeypatch.setattr("decoder_service.engine.pacer.BURST", 0)
+            return single, await ask()
+
+    (single, single_counts), (merged, merged_counts) = asyncio.run(run())
+    assert merged == single
+    assert (single_counts, merged_counts) == ((80, 80), (4, 4))
