@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from decoder_service.async_engine import AsyncEngine
 
 # The event loop lets go of the GIL at every write, and a thread that is parsing keeps it this long.
-# With Python's 5 ms, a step of 256 streams would take over a second.
+# With Python's 5 ms, a step of 256 streams could take over a second.
 _GIL_SWITCH_SECONDS = 0.0001
 
 

@@ -14,7 +14,7 @@ from decoder_service.api.request_reader import RequestReader
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 from splitserve.protocol.openai_format import error_body
 from splitserve.protocol.request_ids import REQUEST_ID, take_or_make
-from splitserve.protocol.strict_json import most_values
+from splitserve.protocol.strict_json import FEW_VALUES, most_values
 
 T = TypeVar("T")
 
@@ -53,7 +53,9 @@ class HttpExchange:
                 values += most_values(chunk)
                 reader.check_size(0, values)
                 body += chunk
-            return await self.unless_caller_leaves(reader.parse(parser, body, values, *options))
+            parsing = reader.parse(parser, body, values, *options)
+            may_queue = values > FEW_VALUES
+            return await (self.unless_caller_leaves(parsing) if may_queue else parsing)
 
     async def unless_caller_leaves(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work`, and cancels it the moment that the connection closes."""

@@ -1,7 +1,8 @@
 """Keeps the bulk of a large JSON text, which is base64, away from the parser.
 
-A parser holds the GIL until it is done, and no stream moves meanwhile. So long runs of base64 are
-lifted out, each leaving a mark, and after parsing they are put back a slice at a time.
+msgspec, like Python's own parser, holds the GIL while it scans and builds a string, and no stream
+moves meanwhile. So long runs of base64 are lifted out, each leaving a mark, and after parsing they
+are put back a slice at a time.
 """
 
 import secrets
