@@ -80,7 +80,7 @@ async def measure(server: Service, stream: Stream, streams: int, seconds: float)
         asyncio.TaskGroup() as group,
     ):
         readers = [group.create_task(read(index)) for index in range(streams)]
-        while min(messages) < 4:
+        while min(messages) < 4 and not any(reader.done() for reader in readers):
             await asyncio.sleep(0.1)
         first = await counts()
         await asyncio.sleep(seconds)

@@ -14,7 +14,7 @@ from decoder_service.api.request_reader import RequestReader
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 from splitserve.protocol.openai_format import error_body
 from splitserve.protocol.request_ids import REQUEST_ID, take_or_make
-from splitserve.protocol.strict_json import FEW_VALUES, most_values
+from splitserve.protocol.strict_json import FEW_VALUES, values_at_most
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class HttpExchange:
         with reader.arrival() as count:
             async for chunk in chunks:
                 count(len(chunk))
-                values += most_values(chunk)
+                values += values_at_most(chunk)
                 reader.check_size(0, values)
                 body += chunk
             parsing = reader.parse(parser, body, values, *options)

@@ -19,7 +19,7 @@ from splitserve.settings import DecoderSettings
 T = TypeVar("T")
 Body = TypeVar("Body", bytes, bytearray, str)
 
-_INLINE_BYTES = 2**16  # less is parsed sooner than a thread is woken
+_INLINE_BYTES = 2**14  # less is parsed sooner than a thread is woken
 # A value takes two bytes to send and far more to parse, so values have a limit of their own.
 _BYTES_PER_VALUE = 512
 _FEWEST_VALUES = 2**16

@@ -46,11 +46,12 @@ def _decode(url: str, start: int, is_base64: bool, path: str) -> bytes:
                 whole = len(piece.rstrip(b"=")) // 4 * 4
                 piece, rest = _base64(piece[:whole]), piece[whole : whole + 4]
             pieces.append(piece)
-        pieces.append(_base64(rest.rstrip(b"=")))
+        rest = rest.rstrip(b"=")
+        pieces.append(_base64(rest + b"=" * (-len(rest) % 4)))
     except binascii.Error as error:
         raise InvalidRequestError(f"{path} is not valid base64 ({error}).") from None
     return b"".join(pieces)
 
 
 def _base64(text: bytes) -> bytes:
-    return pybase64.b64decode(text, validate=True, padded=False)
+    return pybase64.b64decode(text, validate=True)

@@ -17,7 +17,7 @@ MAX_DEPTH = 64
 FEW_VALUES = 2**11  # so many are parsed in a millisecond or two
 
 
-def most_values(text: bytes | bytearray) -> int:
+def values_at_most(text: bytes | bytearray) -> int:
     """A bound on the values in some JSON text, as these marks count inside strings too."""
     return sum(text.count(mark) for mark in b",[{" if mark in text)
 
@@ -73,7 +73,7 @@ def shorten(text: str) -> str:
 
 
 def _decode(text: bytes | bytearray) -> Any:
-    if most_values(text) <= FEW_VALUES:
+    if values_at_most(text) <= FEW_VALUES:
         return msgspec.json.decode(text)
     msgspec.json.decode(text, type=msgspec.Raw)  # checks the syntax, and builds nothing
     return _decode_in_python(text.decode(), msgspec.json.decode)

@@ -26,7 +26,7 @@ def test_each_spelling_gives_the_bytes_wherever_the_slices_fall(spell, character
         assert decode_data_url(spell(data), "url") == data
 
 
-@pytest.mark.parametrize("tail", ["", ",QUJD*", ",QUJDR", ",QQ==QUJD", ",QUJé"])
+@pytest.mark.parametrize("tail", ["", ",QUJD*", ",QUJDR", ",QQ==QUJD", ",QQ=Q", ",=QUJD", ",QUJé"])
 def test_a_damaged_url_is_refused_and_never_read_in_part(tail):
     with pytest.raises(InvalidRequestError, match="The URL"):
         decode_data_url("data:image/png;base64" + tail, "The URL")
