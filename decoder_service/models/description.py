@@ -15,13 +15,7 @@ _EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_em
 
 def describe_model(checkpoint: Checkpoint) -> ModelSpec:
     """Read the checkpoint's config and weight names, and refuse what cannot be served as it is."""
-    model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise StartupError(
-            f"The model type {model_type!r} is not supported; "
-            f"use a model of one of these: {', '.join(FAMILIES)}."
-        )
-    family = FAMILIES[model_type]
+    family = _family(checkpoint.config)
     names = {
         name
         for name in checkpoint.names()
@@ -29,8 +23,29 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         # Old checkpoints saved the rotary frequencies, which follow from the config.
         and not name.endswith("rotary_emb.inv_freq")
     }
+    spec = _checked_spec(checkpoint.config, family, names)
+    _check_weights(spec, names)
+    return spec
+
+
+def check_config(config: Config) -> None:
+    """Refuse all that `describe_model` would refuse without a look at the weights."""
+    _checked_spec(config, _family(config), names={_EMBEDDING})
+
+
+def _family(config: Config) -> Family:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise StartupError(
+            f"The model type {model_type!r} is not supported; "
+            f"use a model of one of these: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type]
+
+
+def _checked_spec(config: Config, family: Family, names: set[str]) -> ModelSpec:
     try:
-        spec = _read_config(checkpoint.config, family, names)
+        spec = _read_config(config, family, names)
         spec = msgspec.convert(msgspec.to_builtins(spec), ModelSpec)  # checks the values
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(
@@ -40,7 +55,6 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         options.refuse("num_key_value_heads", spec.kv_heads)
     if spec.head_dim % 2:
         options.refuse("head_dim", spec.head_dim)
-    _check_weights(spec, names)
     return spec
 
 

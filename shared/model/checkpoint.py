@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,8 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # No pickle, no code, and none of the exports to other formats that repositories also carry.
-_NEEDED = ("model*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_ALL_FILES = (*_SMALL_FILES, "model*.safetensors")
 _MEDIA_CONFIGS = {"vision_config", "audio_config"}
 _READ_BYTES = 1 << 20
 
@@ -34,10 +35,19 @@ class Checkpoint:
                 f"'{folder}' has no config.json; give a folder saved by transformers or a hub name."
             )
         self.config = self.read_json("config.json")
+        self._stamps_when_hashed: list[tuple[int, ...]] = []
 
     @classmethod
-    def resolve(cls, model: str, revision: str | None = None) -> Self:
-        """Open a folder, or a hub model, which is downloaded unless all of it is cached."""
+    def resolve(
+        cls,
+        model: str,
+        revision: str | None = None,
+        check_config: Callable[[dict[str, Any]], object] = lambda config: None,
+    ) -> Self:
+        """Open a folder, or a hub model, which is downloaded unless all of it is cached.
+
+        `check_config` may raise, to refuse a hub model before its weights are downloaded.
+        """
         folder = Path(model).expanduser()
         if folder.is_dir():
             if revision is not None:
@@ -55,9 +65,11 @@ class Checkpoint:
             if isinstance(config, str) and (cached := cls(Path(config).parent))._is_whole():
                 if cached._lacks_extras():
                     with suppress(StartupError):  # it may have none, or the hub be out of reach
-                        _download(model, cached.folder.name)  # the same commit
+                        _download(model, cached.folder.name, _SMALL_FILES)  # the same commit
                 return cached
-        return cls(_download(model, revision))
+        # Weights last, also so that an interrupted download never looks whole.
+        check_config(cls(_download(model, revision, _SMALL_FILES)).config)
+        return cls(_download(model, revision, _ALL_FILES))
 
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files; empty if there is none of that name."""
@@ -102,8 +114,18 @@ class Checkpoint:
         """
         return self._digest
 
+    def has_changed(self) -> bool:
+        """Whether the files now give another digest. It hashes again only if one was touched."""
+        digest, now = self.digest(), Checkpoint(self.folder)
+        if (now.config, now._stamps()) != (self.config, self._stamps_when_hashed):
+            if now.digest() != digest:
+                return True
+            self._stamps_when_hashed = now._stamps_when_hashed
+        return False
+
     @cached_property
     def _digest(self) -> str:
+        self._stamps_when_hashed = self._stamps()  # first, so that a write meanwhile shows later
         digest = blake3(json.dumps(self.config, sort_keys=True).encode())
         buffer = memoryview(bytearray(_READ_BYTES))
         for path in self._weight_files():
@@ -111,6 +133,15 @@ class Checkpoint:
                 while size := file.readinto(buffer):
                     digest.update(buffer[:size])
         return digest.hexdigest()
+
+    def _stamps(self) -> list[tuple[int, ...]]:
+        """Any write to a weight file moves its ctime, even by a tool that restores the mtime."""
+        stamps: list[tuple[int, ...]] = []
+        for path in self._weight_files():
+            with _reading(path):
+                stat = path.stat()
+            stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return stamps
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:
@@ -165,17 +196,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise StartupError(f"Cannot read '{path}' ({error}); restore or download it.") from error
 
 
-def _download(model: str, revision: str | None) -> str:
+def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> str:
     from huggingface_hub import errors, snapshot_download
 
-    def fetch(patterns: tuple[str, ...]) -> str:
+    try:
         return snapshot_download(
             model, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
         )
-
-    try:
-        fetch(_NEEDED[1:])  # weights last, so that an interrupted download never looks whole
-        return fetch(_NEEDED)
     except errors.GatedRepoError as error:
         raise StartupError(
             f"The model '{model}' is gated; accept its terms on the hub and set HF_TOKEN."

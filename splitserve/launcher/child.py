@@ -55,11 +55,11 @@ def _carry_out(order: AnyOrder, line: socket.socket) -> None:
 
     match order:
         case messages.FetchModel(settings=settings):
-            from decoder_service.models import describe_model
+            from decoder_service.models.description import check_config, describe_model
             from shared.model.checkpoint import Checkpoint
 
-            spec = describe_model(Checkpoint.resolve(settings.model, settings.revision))
-            messages.send(line, Fetched(tuple(spec.media_kinds)))
+            checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
+            messages.send(line, Fetched(tuple(describe_model(checkpoint).media_kinds)))
         case messages.RunEncoder():
             from encoder_service.main import run as run_encoder
 

@@ -1,12 +1,16 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
 import torch
+from blake3 import blake3
 from safetensors.torch import save_file
 
 from shared.model.checkpoint import Checkpoint
@@ -42,6 +46,31 @@ def test_the_digest_follows_the_content_and_not_the_place(tmp_path):
     assert Checkpoint(shutil.copytree(tmp_path / "one", tmp_path / "copy")).digest() == digest
     assert save(tmp_path / "config", x=2).digest() != digest
     assert save(tmp_path / "weights", {**WEIGHTS, "b": WEIGHTS["b"] * 2}, x=1).digest() != digest
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_files_are_hashed_again_only_when_they_were_touched(tmp_path, sharded):
+    checkpoint = save(tmp_path, sharded=sharded)
+    checkpoint.digest()
+    with mock.patch("shared.model.checkpoint.blake3", wraps=blake3) as hashing:
+        assert not checkpoint.has_changed() and hashing.call_count == 0
+        os.utime(max(tmp_path.glob("*.safetensors")), (0, 0))
+        assert not checkpoint.has_changed() and hashing.call_count == 1
+        assert not checkpoint.has_changed() and hashing.call_count == 1
+
+
+def test_a_change_shows_even_with_the_same_size_and_date_until_it_is_undone(tmp_path):
+    checkpoint, weights = save(tmp_path, x=1), tmp_path / "model.safetensors"
+    checkpoint.digest()
+    content, before = weights.read_bytes(), weights.stat()
+    time.sleep(0.02)  # a tick of the file system's clock
+    weights.write_bytes(content[:-1] + b"\0")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert checkpoint.has_changed() and checkpoint.has_changed()
+    weights.write_bytes(content)
+    assert not checkpoint.has_changed()
+    (tmp_path / "config.json").write_text('{"x": 2}')
+    assert checkpoint.has_changed()
 
 
 def test_the_digest_keeps_its_value_from_release_to_release(tmp_path):

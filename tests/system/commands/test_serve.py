@@ -244,6 +244,31 @@ def test_an_unsupported_family_is_one_line(tmp_path):
     assert "mamba" in failure("serve", tmp_path, *FREE_PORTS)
 
 
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ({"model_type": "llama"}, "the weights were asked for"),
+    ],
+    ids=["family", "option", "supported"],
+)
+def test_a_hub_models_config_is_checked_before_its_weights_are_downloaded(
+    tmp_path, planted, config, named
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    env = planted(f"""
+        import huggingface_hub
+
+        def download(model, allow_patterns, **_):
+            assert "safetensors" not in str(allow_patterns), "the weights were asked for"
+            return {str(tmp_path)!r}
+
+        huggingface_hub.snapshot_download = download
+    """)
+    assert named in command("serve", "owner/model", *FREE_PORTS, env=env).error
+
+
 def test_a_fault_that_both_services_meet_is_one_line(tiny, tmp_path):
     broken = shutil.copytree(tiny, tmp_path / "model")
     (broken / "model.safetensors").unlink()
