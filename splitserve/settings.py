@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -19,6 +20,8 @@ class Flag:
 
     help: str
     aliases: tuple[str, ...] = ()  # these have no environment variable
+    opposite: str = ""  # a switch's flag that asks for its default
+    synonyms: Mapping[str, Any] = field(default_factory=dict, hash=False)  # words for values
     size: bool = False  # reads `512MiB` or `2GB`
     least: float = 1  # for a number
     most: float = 2**63 - 1
@@ -43,7 +46,10 @@ class ServiceSettings:
     ] = ()
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Flag("The type of weights, KV cache and embeddings; auto is the checkpoint's."),
+        Flag(
+            "The type of weights, KV cache and embeddings; auto is the checkpoint's.",
+            synonyms={"half": "float16", "float": "float32"},
+        ),
     ] = "auto"
     device: Annotated[
         str, Flag("Where to compute: cpu, cuda:N, or auto for a GPU if there is one.", device=True)
@@ -129,7 +135,12 @@ class DecoderSettings(ServiceSettings):
 
     chat_template: Annotated[str | None, Flag("A Jinja chat template, or its file.")] = None
     max_model_len: Annotated[
-        int | None, Flag("The most tokens in prompt and answer together; default: the model's.")
+        int | None,
+        Flag(
+            "The most tokens in prompt and answer together. The default, auto, is the model's, "
+            "lowered with a log line to what fits in memory.",
+            synonyms={"auto": None, "-1": None},
+        ),
     ] = None
     mm_processor_kwargs: Annotated[
         dict[str, Any], Flag("Default options for media preprocessing, as JSON.")
@@ -141,10 +152,17 @@ class DecoderSettings(ServiceSettings):
         Literal["process", "inproc"], Flag("Run ranks as processes, or one rank in the engine's.")
     ] = "process"
 
-    async_scheduling: Annotated[bool, Flag("Do not schedule a step while the last one runs.")] = (
-        True
-    )
-    prefix_cache: Annotated[bool, Flag("Do not reuse the KV of prompts seen before.")] = True
+    async_scheduling: Annotated[
+        bool, Flag("Do not schedule a step while the last one runs.", opposite="--async-scheduling")
+    ] = True
+    prefix_cache: Annotated[
+        bool,
+        Flag(
+            "Do not reuse the KV of prompts seen before.",
+            ("--no-enable-prefix-caching",),
+            opposite="--enable-prefix-caching",
+        ),
+    ] = True
     max_num_batched_tokens: Annotated[int, Flag("The most tokens in one step.")] = 512
     max_num_seqs: Annotated[int, Flag("The most sequences that run at once.")] = 256
 
@@ -192,6 +210,8 @@ class DecoderSettings(ServiceSettings):
             raise StartupError("Give --kv-cache-tokens or --kv-cache-size, not both.")
         for address in self.encoder:
             check_address(address, "--encoder")
+        if any(origin.startswith("[") for origin in self.allowed_origins):
+            raise StartupError("--allowed-origins takes one origin, not a JSON list; repeat it.")
 
 
 @dataclass(frozen=True, kw_only=True)

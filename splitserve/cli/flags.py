@@ -18,6 +18,7 @@ _UNITS = {"": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1000), ("i", 1024))
 }
+_COUNT_UNITS = {"k": 1000, "m": 1000**2, "g": 1000**3, "K": 1024, "M": 1024**2, "G": 1024**3}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -61,25 +62,25 @@ class Option:
     def parameter(self, panel: str | None) -> inspect.Parameter:
         """Typer hands over plain text, so that flags and variables are read by the same code."""
         option = typer.Option(
-            self.name,
+            f"{self.name}/{self.flag.opposite}" if self.flag.opposite else self.name,
             *self.flag.aliases,
             help=self.help + (f" Default: {self.shown_default}." if self.shown_default else ""),
             metavar=None if self.kind is bool else self._format()[0],
             show_default=False,
             rich_help_panel=panel,
         )
-        typed = bool if self.kind is bool else (list[str] if self.repeats else str) | None
+        typed = (bool if self.kind is bool else list[str] if self.repeats else str) | None
         return inspect.Parameter(
             self.setting,
             inspect.Parameter.KEYWORD_ONLY,
-            default=False if self.kind is bool else None,
+            default=None,
             annotation=Annotated[typed, option],
         )
 
     def read(self, typed: str | list[str] | bool | None) -> Any:
         """The value from the command line, else from the environment, else None."""
-        if typed is True:
-            return not self.default
+        if isinstance(typed, bool):
+            return typed != self.default
         if isinstance(typed, list):
             return tuple(typed)
         if isinstance(typed, str):
@@ -91,6 +92,8 @@ class Option:
         return self._parse(text, self.variable)
 
     def _parse(self, text: str, source: str) -> Any:
+        if text.lower() in self.flag.synonyms:
+            return self.flag.synonyms[text.lower()]
         _, expected, parse = self._format()
         try:
             return parse(text)
@@ -107,7 +110,7 @@ class Option:
         if get_origin(self.kind) is dict:
             return "JSON", "a JSON object", parse_object
         if int in kinds:
-            return "N", "a whole number", int
+            return "N", "a whole number", parse_count
         if float in kinds:
             return "NUMBER", "a number", float
         return "TEXT", "text", str
@@ -149,6 +152,12 @@ def read_flags(settings: type[ServiceSettings], flags: dict[str, Any]) -> dict[s
         o.setting: o.read(flags[o.setting]) for o in options_of(settings) if o.setting in flags
     }
     return {name: value for name, value in values.items() if value is not None}
+
+
+def parse_count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgKMG])", text.strip())
+    return int(Decimal(found[1]) * _COUNT_UNITS[found[2]]) if found else int(text)
 
 
 def parse_size(text: str) -> int:

@@ -1,8 +1,9 @@
 """`serve`, `encoder` and `decoder`."""
 
 import logging
+import os
 import signal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,17 +18,41 @@ from splitserve.settings import (
     require_linux,
 )
 
-Model = Annotated[str, typer.Argument(envvar="SPLITSERVE_MODEL", help="A hub name or a folder.")]
+Model = Annotated[
+    str | None,
+    typer.Argument(help=f"A hub name or a folder. Default: SPLITSERVE_MODEL, or {DEFAULT_MODEL}."),
+]
+ModelFlag = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="Another way to give MODEL.")
+]
+
+# With these, vLLM is asked for what is always so here.
+AlwaysOn = Annotated[
+    bool,
+    typer.Option(
+        *("--enable-chunked-prefill", "--enable-sleep-mode"),
+        *("--enable-request-id-headers", "--enable-prompt-tokens-details"),
+        *("--disable-log-requests", "--no-enable-log-requests", "--disable-uvicorn-access-log"),
+        hidden=True,
+    ),
+]
+SchedulingPolicy = Annotated[Literal["fcfs", "priority"], typer.Option(hidden=True)]
 
 logger = logging.getLogger(__name__)
 
 
 @with_flags(ServerSettings)
-def serve(model: Model = DEFAULT_MODEL, **flags: Any) -> None:
+def serve(
+    model: Model = None,
+    model_flag: ModelFlag = None,
+    always_on: AlwaysOn = False,
+    scheduling_policy: SchedulingPolicy = "priority",
+    **flags: Any,
+) -> None:
     """Start both services, as separate processes, and keep them running."""
     from splitserve.launcher import Launcher
 
-    server = Launcher(_prepare(ServerSettings, model, flags))
+    server = Launcher(_prepare(ServerSettings, _chosen(model, model_flag), flags))
     signal.signal(signal.SIGTERM, lambda *_: server.stop(drain=True))
     signal.signal(signal.SIGINT, lambda *_: server.stop())
     with server:
@@ -42,21 +67,28 @@ def serve(model: Model = DEFAULT_MODEL, **flags: Any) -> None:
 
 
 @with_flags(EncoderSettings)
-def encoder(model: Model = DEFAULT_MODEL, **flags: Any) -> None:
+def encoder(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> None:
     """Run the encoder service alone."""
-    settings = _prepare(EncoderSettings, model, flags)
+    settings = _prepare(EncoderSettings, _chosen(model, model_flag), flags)
     from encoder_service.main import run
 
     run(settings, _announce)
 
 
 @with_flags(DecoderSettings)
-def decoder(model: Model = DEFAULT_MODEL, **flags: Any) -> None:
+def decoder(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> None:
     """Run the decoder service alone. Name its encoders with --encoder."""
-    settings = _prepare(DecoderSettings, model, flags)
+    settings = _prepare(DecoderSettings, _chosen(model, model_flag), flags)
     from decoder_service.main import run
 
     run(settings, _announce)
+
+
+def _chosen(*typed: str | None) -> str:
+    models = {model for model in typed if model is not None}
+    if len(models) > 1:
+        raise typer.BadParameter("MODEL names another model; give one.", param_hint="--model")
+    return models.pop() if models else os.environ.get("SPLITSERVE_MODEL") or DEFAULT_MODEL
 
 
 def _prepare(kind: type[Settings], model: str, flags: dict[str, Any]) -> Settings:

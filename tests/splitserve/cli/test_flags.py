@@ -73,6 +73,38 @@ def test_a_flag_beats_its_variable(settings_from):
     assert settings_from("--pp=3", SPLITSERVE_PP="2").pp == 3
 
 
+def test_the_model_may_be_given_as_a_flag(settings_from):
+    for words in (["m"], ["--model", "m"], ["m", "--model=m"]):
+        assert settings_from(*words, SPLITSERVE_MODEL="other").model == "m"
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--dtype half", {"dtype": "float16"}),
+        ("--dtype float", {"dtype": "float32"}),
+        ("--max-model-len 32k", {"max_model_len": 32_000}),
+        ("--max-model-len 32K", {"max_model_len": 32_768}),
+        ("--max-model-len 32.3k", {"max_model_len": 32_300}),
+        ("--max-model-len 1M", {"max_model_len": 2**20}),
+        ("--max-num-batched-tokens 2K", {"max_num_batched_tokens": 2048}),
+        ("--no-enable-prefix-caching", {"prefix_cache": False}),
+        ("--enable-prefix-caching --async-scheduling --enable-chunked-prefill", {}),
+        ("--enable-sleep-mode --scheduling-policy priority --disable-log-requests", {}),
+    ],
+)
+def test_vllms_spellings_mean_what_they_mean_there(settings_from, flags, settings):
+    assert settings_from(*flags.split()) == ServerSettings(**settings)
+
+
+@pytest.mark.parametrize("auto", ["auto", "-1"])
+def test_a_flag_that_asks_for_the_default_beats_its_variable(settings_from, auto):
+    env = {"SPLITSERVE_MAX_MODEL_LEN": "1k", "SPLITSERVE_NO_PREFIX_CACHE": "1"}
+    assert settings_from(**env) == ServerSettings(max_model_len=1000, prefix_cache=False)
+    flags = ("--max-model-len", auto, "--enable-prefix-caching")
+    assert settings_from(*flags, **env) == ServerSettings()
+
+
 def test_aliases_work_and_have_no_variable(settings_from):
     settings = settings_from("--port=81", "--pipeline-parallel-size=2", "--tensor-parallel-size=3")
     assert (settings.http_port, settings.pp, settings.tp) == (81, 2, 3)
@@ -91,6 +123,10 @@ def test_sizes(text, size):
     ("flags", "named"),
     [
         ("--pp=0", "--pp must be at least 1"),
+        ("--model=other", "--model: MODEL names another"),
+        ("--max-model-len=32kb", "'32kb' is not a whole number"),
+        ("--scheduling-policy=random", "--scheduling-policy"),
+        ('--allowed-origins=["*"]', "not a JSON list"),
         ("--pp=two", "--pp: 'two' is not a whole number"),
         ("--http-port=70000", "--http-port must be at most 65535"),
         ("--port=50051", "--grpc-port and --http-port"),
