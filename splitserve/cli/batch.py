@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from splitserve.cli.ask import DEFAULT_DPI, DetailOption, Dpi
-from splitserve.cli.flags import parse_object
 from splitserve.cli.progress import Progress, note
 from splitserve.cli.target import (
     ApiKey,
@@ -44,8 +43,12 @@ def batch(
         str | None, typer.Option(help="The question for every file and page.")
     ] = None,
     body: Annotated[
-        str, typer.Option(metavar="JSON", help='Request options, such as {"max_tokens": 200}.')
+        str,
+        typer.Option(metavar="JSON", help='Request options, as {"max_tokens": 200} or as @FILE.'),
     ] = "{}",
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON Schema that every answer follows.")
+    ] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests at once.")] = 16,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Redo the items that have an error line.")
@@ -65,13 +68,16 @@ def batch(
     """Work through a file of requests or a folder of media."""
     from splitserve.tools.batch import resume
     from splitserve.tools.batch.folder import MediaFolder
+    from splitserve.tools.batch.options import read_options
     from splitserve.tools.batch.results import ResultFile
 
     target = Target(server, api_key, tls, ca_file)
     settings = own_server(target, model, flags)
-    source = _open_source(path, out, prompt, body, dpi, detail)
+    source = _open_source(path, out, prompt, read_options(body, schema), dpi, detail)
     with ResultFile(out) as results:
-        standing = resume.standing(results, source, retry_failed=retry_failed)
+        with Progress(f"Comparing {path} with {out}"):
+            standing = resume.standing(results, source, retry_failed=retry_failed)
+        redone = resume.to_lengthen(standing, source)
         with running(target, settings) as target:
             info = target.model_info(model)
             resume.check_model(results, info)
@@ -82,31 +88,29 @@ def batch(
                     "The build or the hardware has changed, so last digits may differ from before."
                 )
             results.rewrite(standing)
-            _work(target, info, source, results, concurrency, max_wait)
+            _work(target, info, source, results, redone, concurrency, max_wait)
+        failed = sum(result.failed for result in results.results)
+        error = results.first_error() if failed else None
         place = {item.custom_id: index for index, item in enumerate(source.items)}
         place.pop(None, None)  # lines with no id go last
-        results.rewrite(sorted(results.results, key=lambda r: place.get(r.custom_id, math.inf)))
+        final = resume.one_for_each_item(results.results)
+        results.rewrite(sorted(final, key=lambda r: place.get(r.custom_id, math.inf)))
 
-        failed = sum(result.failed for result in results.results)
-        cut_off = sum(result.cut_off for result in results.results)
-        note(
-            f"{len(results.results) - failed} answered ({cut_off} cut off), {failed} failed, "
-            f"in {out}. {len(standing)} were there before."
-        )
-        if failed:
-            raise SplitserveError(f"{results.first_error()} (--retry-failed redoes the failed.)")
+    answered, cut_off = sum(not r.failed for r in final), sum(r.cut_off for r in final)
+    note(
+        f"{answered} answered ({cut_off} cut off), {failed} failed, in {out}. "
+        f"{len(standing) - len(redone)} were there before."
+    )
+    if error:
+        raise SplitserveError(f"{error} (--retry-failed redoes the failed.)")
 
 
 def _open_source(
-    path: Path, out: Path, prompt: str | None, body: str, dpi: int, detail: Detail
+    path: Path, out: Path, prompt: str | None, options: dict[str, Any], dpi: int, detail: Detail
 ) -> "Source":
     from splitserve.tools.batch.folder import MediaFolder
     from splitserve.tools.batch.jsonl import RequestFile
 
-    try:
-        options = parse_object(body)
-    except ValueError:
-        raise typer.BadParameter(f"{body!r} is not a JSON object.", param_hint="--body") from None
     if path.is_dir() and prompt is None:
         raise InvalidRequestError(f"{path} is a folder; give the question with --prompt.")
     if path.exists() and not (path.is_dir() or path.is_file()):
@@ -131,6 +135,7 @@ def _work(
     info: ModelInfo,
     source: "Source",
     out: "ResultFile",
+    redone: set[str | None],
     concurrency: int,
     max_wait: float,
 ) -> None:
@@ -138,12 +143,14 @@ def _work(
 
     from splitserve.tools.batch.runner import Runner
 
-    finished = {result.custom_id for result in out.results}
+    finished = {result.custom_id for result in out.results} - redone
     done = sum(item.custom_id in finished for item in source.items)
     failed = sum(result.failed for result in out.results)
+    options_proven = failed < len(out.results) and not redone  # by the answers that they gave
 
     def on_result(result: "Result") -> None:
-        nonlocal failed
+        nonlocal done, failed
+        done += 1
         failed += result.failed
         progress.update(f"Answering, {failed} failed" if failed else "Answering", advance=1)
 
@@ -153,15 +160,14 @@ def _work(
 
     async def run() -> None:
         async with target.async_client() as client:
-            await Runner(
-                client, info, source, out, concurrency, max_wait, on_result, on_retry
-            ).run()
+            runner = Runner(client, info, source, out, concurrency, max_wait, on_result, on_retry)
+            if not options_proven:
+                await runner.check_options()
+            await runner.run(finished)
 
     try:
         with Progress("Answering", total=len(source.items), done=done) as progress:
             asyncio.run(run())
     except (KeyboardInterrupt, SystemExit):
-        note(
-            f"Stopped at {len(out.results)} of {len(source.items)}; run the same command to go on."
-        )
+        note(f"Stopped at {done} of {len(source.items)}; run the same command to go on.")
         raise

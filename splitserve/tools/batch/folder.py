@@ -1,12 +1,15 @@
 """One question put to every picture, page, video and recording under a folder."""
 
+import hashlib
 import json
 import os
 import re
 import stat
 from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,15 +19,26 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.openai_format import Call, parse_chat
 from splitserve.protocol.records import Detail, Image, Media
 from splitserve.tools.batch.items import BatchItem, digest
+from splitserve.tools.batch.options import blaming_options, split_limit
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
 
 
-class _File(NamedTuple):
+@dataclass
+class _File:
     path: Path
     name: str
     kind: type[Media]
     items: dict[int | None, BatchItem]  # by page
+
+    @cached_property
+    def digest(self) -> str:
+        """Taken at first need, so that the first answer does not wait for 50,000 scans."""
+        try:
+            with self.path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        except OSError:
+            return ""
 
 
 class MediaFolder:
@@ -36,14 +50,15 @@ class MediaFolder:
         if not isinstance(earlier := body.get("messages", []), list):
             raise InvalidRequestError("--body: messages must be a list of earlier turns.")
         whole = {"temperature": 0} | body | {"messages": [*earlier, turn]}
-        try:
+        with blaming_options():
             self._call = parse_chat(json.dumps(whole).encode())
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"--body: {error}") from None
+        others, self._max_tokens = split_limit(whole)
         self._dpi = dpi
         self._detail = detail
         self._files: list[_File] = []
-        self.job = digest([whole, dpi, detail])
+        self._file_of: dict[str | None, _File] = {}  # by custom_id
+        self.job, self.job_v1 = digest([others, dpi, detail]), digest([whole, dpi, detail])
+        self.probes = [self._call] if body else []
         self.items: list[BatchItem] = []
         self.skipped: list[str] = []  # files that are no media, by name or by content
 
@@ -67,17 +82,25 @@ class MediaFolder:
         self.items = [item for file in self._files for item in file.items.values()]
         return dropped
 
+    def digest_of(self, item: BatchItem) -> str:
+        return self._file_of[item.custom_id].digest
+
     def calls(
         self, done: Container[str | None]
     ) -> Iterator[tuple[BatchItem, Call | InvalidRequestError]]:
-        for path, _, kind, items in self._files:
-            wanted = {page: item for page, item in items.items() if item.custom_id not in done}
+        for file in self._files:
+            # The digest comes first: a file that is replaced in between then counts as changed.
+            wanted = {
+                page: replace(item, digest=file.digest)
+                for page, item in file.items.items()
+                if item.custom_id not in done
+            }
             if not wanted:
                 continue
             try:
-                with Document(path) as document:
+                with Document(file.path) as document:
                     for page, item in wanted.items():
-                        yield item, self._call_for(document, page, kind)
+                        yield item, self._call_for(document, page, file.kind)
             except InvalidRequestError as error:
                 yield from ((item, error) for item in wanted.values())
 
@@ -94,9 +117,12 @@ class MediaFolder:
                 pages = document.pages or pages
         except (OSError, InvalidRequestError):
             pass  # its turn will come, and give it an error line
-        # The size stands for the content, so that resuming need not read 50,000 scans again.
-        items = {page: BatchItem(page_id(name, page), digest(size)) for page in pages}
-        self._files.append(_File(path, name, kind or Image, items))
+        items = {
+            page: BatchItem(page_id(name, page), digest(size), max_tokens=self._max_tokens)
+            for page in pages
+        }
+        self._files.append(file := _File(path, name, kind or Image, items))
+        self._file_of.update((item.custom_id, file) for item in items.values())
         self.items += items.values()
 
     def _call_for(

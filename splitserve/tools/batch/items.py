@@ -13,12 +13,19 @@ from splitserve.protocol.openai_format import Call
 
 class BatchItem(Struct, frozen=True):
     custom_id: str | None  # None for a line that names none, or one that is taken
-    digest: str  # of the input, to notice a change when resuming
+    digest_v1: str  # of the request, or of a file's size: what version 1 results compare
+    digest: str = ""  # of the content, less `max_tokens`; a file has none until it is read
+    max_tokens: int | None = None
 
 
 class Source(Protocol):
-    job: str  # a digest of what all items share
+    job: str  # a digest of what all items share, less `max_tokens`
+    job_v1: str  # with it
     items: list[BatchItem]
+    probes: list[Call]  # the options that all items share, each with a trivial prompt
+
+    def digest_of(self, item: BatchItem) -> str:
+        """The item's `digest`, which may take reading its file."""
 
     def calls(
         self, done: Container[str | None]

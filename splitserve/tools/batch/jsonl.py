@@ -8,12 +8,15 @@ from typing import Any
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.openai_format import Call, parse_chat, parse_completion
 from splitserve.tools.batch.items import BatchItem, digest
+from splitserve.tools.batch.options import blaming_options, overridden, split_limit
 
-_CHAT = "/v1/chat/completions"
+_CHAT, _COMPLETION = "/v1/chat/completions", "/v1/completions"
 _PARSERS: dict[str, Callable[[bytes], Call]] = {
     _CHAT: parse_chat,
-    "/v1/completions": parse_completion,
+    _COMPLETION: parse_completion,
 }
+_TRIVIAL = {_CHAT: {"messages": [{"role": "user", "content": "a"}]}, _COMPLETION: {"prompt": "a"}}
+_RELATIVE = {"top_logprobs", "continue_final_message", "best_of"}  # valid or not by a line's fields
 _PADDING = " \t\n\ufeff\x1a\xa0"  # joined files have a BOM inside; DOS tools end with Ctrl-Z
 
 _Line = tuple[int, BatchItem, tuple[str, dict[str, Any]] | InvalidRequestError]
@@ -25,18 +28,27 @@ class RequestFile:
     def __init__(self, path: Path, overrides: dict[str, Any]) -> None:
         self._path = path
         self._overrides = overrides
-        self.job = digest(overrides)
+        self.job, self.job_v1 = digest(split_limit(overrides)[0]), digest(overrides)
         self.items = []
+        urls = set()
         first_problem = None
         for _, item, content in self._lines():
             self.items.append(item)
-            if first_problem is None and isinstance(content, InvalidRequestError):
-                first_problem = content
+            if isinstance(content, InvalidRequestError):
+                first_problem = first_problem or content
+            else:
+                urls.add(content[0])
         if not any(item.custom_id for item in self.items):
             raise InvalidRequestError(
                 f"{path} holds no batch request. {first_problem or 'It is empty.'} "
                 "For media files or PDFs, give --prompt."
             )
+        shared = {name: value for name, value in overrides.items() if name not in _RELATIVE}
+        with blaming_options():
+            self.probes = [_call(url, _TRIVIAL[url] | shared) for url in sorted(urls) if shared]
+
+    def digest_of(self, item: BatchItem) -> str:
+        return item.digest
 
     def calls(
         self, done: Container[str | None]
@@ -47,9 +59,8 @@ class RequestFile:
             if isinstance(content, InvalidRequestError):
                 yield item, content
                 continue
-            url, body = content
             try:
-                yield item, _PARSERS[url](json.dumps(body | self._overrides).encode())
+                yield item, _call(*content)
             except InvalidRequestError as error:
                 yield item, InvalidRequestError(f"Line {number}: {error}")
 
@@ -60,12 +71,18 @@ class RequestFile:
             try:
                 fields = _parse(text)
                 custom_id = _new_id(fields, taken)
-                request = _request(fields)
+                url, body = _request(fields)
             except ValueError as error:
                 problem = InvalidRequestError(f"Line {number}: {error}")
-                yield number, BatchItem(custom_id, digest(text)), problem
+                yield number, BatchItem(custom_id, digest(text), digest(text)), problem
             else:
-                yield number, BatchItem(custom_id, digest(request)), request
+                sent = overridden(body, self._overrides)
+                digests = digest([url, body]), digest([url, split_limit(body)[0]])
+                yield number, BatchItem(custom_id, *digests, split_limit(sent)[1]), (url, sent)
+
+
+def _call(url: str, body: dict[str, Any]) -> Call:
+    return _PARSERS[url](json.dumps(body).encode())
 
 
 def _read_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.tools.batch.items import BatchItem, digest
 
-VERSION = 1
+VERSION = 2
 _LINE_START = b'{"id": "batch_req_'
 _SYNC_INTERVAL_S = 5.0
 
@@ -31,6 +31,8 @@ class Origin(Struct, frozen=True, kw_only=True):
     checkpoint: str
     dtype: str
     fingerprint: str
+    quantization: str | None = None  # from version 2 on
+    max_tokens: int | None = None  # likewise
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -165,7 +167,7 @@ class ResultFile:
 
 
 def request_id(item: BatchItem) -> str:
-    return f"batch_req_{digest([item.custom_id, item.digest])}"
+    return f"batch_req_{digest([item.custom_id, item.digest_v1])}"
 
 
 def _is_torn(raw: bytes) -> bool:

@@ -3,8 +3,11 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Container
+from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,8 +22,11 @@ from splitserve.protocol.errors import (
 from splitserve.protocol.openai_format import Call, Writer, error_body
 from splitserve.protocol.records import ModelInfo, Reply, Request
 from splitserve.tools.batch.items import BatchItem, Source, digest
+from splitserve.tools.batch.options import blaming_options
 from splitserve.tools.batch.results import Result, ResultFile, request_id
 from splitserve.tools.batch.resume import origin_of
+
+T = TypeVar("T")
 
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
@@ -40,9 +46,15 @@ class Runner:
     def __post_init__(self) -> None:
         self._refused_since: float | None = None
 
-    async def run(self) -> None:
-        """Give a line to each item that has none."""
-        calls = self.source.calls(done={result.custom_id for result in self.out.results})
+    async def check_options(self) -> None:
+        """Only the server knows the limits, and whether it can compile a schema."""
+        with blaming_options():
+            for call in self.source.probes:
+                await self._with_retries(partial(self._first_reply, call.requests[0]))
+
+    async def run(self, done: Container[str | None]) -> None:
+        """Give a line to each item that is not done."""
+        calls = self.source.calls(done)
         places = asyncio.Semaphore(self.concurrency)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -55,38 +67,54 @@ class Runner:
             raise errors.exceptions[0] from None
 
     async def _work(self, item: BatchItem, call: Call | InvalidRequestError) -> None:
-        name = request_id(item)
+        name, model = request_id(item), self.model
         outcome = call if isinstance(call, SplitserveError) else await self._answer(item, call)
         if isinstance(outcome, SplitserveError):
             status, body = outcome.http_status, error_body(outcome, name)
         else:
-            status, body = 200, outcome
-        origin = origin_of(item, self.source, self.model)
-        self.on_result(self.out.append(item, origin, status, body))
+            status, (body, model) = 200, outcome
+        self.on_result(self.out.append(item, origin_of(item, self.source, model), status, body))
+        if model != self.model:
+            raise UnavailableError(
+                f"The server answered {item.custom_id!r} with other weights; to go on, start the "
+                f"earlier model and delete that line from {self.out.name}."
+            )
 
-    async def _answer(self, item: BatchItem, call: Call) -> dict[str, object] | SplitserveError:
+    async def _answer(
+        self, item: BatchItem, call: Call
+    ) -> tuple[dict[str, object], ModelInfo] | SplitserveError:
         """An item's own fault is returned. One that would fail every item is raised."""
         name = request_id(item)
-        writer = Writer(
-            call, request_id=name, model=self.model.names[0], fingerprint=self.model.fingerprint
-        )
         try:
-            return writer.whole(
-                [await self._generate(_seeded(r, item), name) for r in call.requests]
+            streams = [
+                await self._with_retries(partial(self._stream, _seeded(request, item), name))
+                for request in call.requests
+            ]
+            model = self._maker_of(streams)
+            writer = Writer(
+                call, request_id=name, model=model.names[0], fingerprint=model.fingerprint
             )
+            return writer.whole(streams), model
         except (AuthenticationError, UnavailableError):
             raise
         except SplitserveError as error:
             return error
 
-    async def _generate(self, request: Request, name: str) -> list[Reply]:
+    def _maker_of(self, streams: list[list[Reply]]) -> ModelInfo:
+        """The batch's model, unless a reply names other weights. An older server's name none."""
+        for *_, last in streams:
+            if last.checkpoint_digest not in ("", self.model.checkpoint_digest):
+                return replace(self.model, checkpoint_digest=last.checkpoint_digest, fingerprint="")
+        return self.model
+
+    async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         pause = _FIRST_PAUSE_S
         lost_server = False
         while True:
             try:
                 if lost_server and not _same_model(await self.client.model_info(), self.model):
                     break
-                return await self._stream(request, name)
+                return await attempt()
             except (OverloadedError, UnavailableError) as error:
                 lost_server |= isinstance(error, UnavailableError)
                 self._note_refusal(error)
@@ -100,6 +128,11 @@ class Runner:
             self._refused_since = None
             replies.append(reply)
         return replies
+
+    async def _first_reply(self, request: Request) -> None:
+        async with aclosing(self.client.generate(request)) as replies:
+            await anext(replies)
+        self._refused_since = None
 
     def _note_refusal(self, error: SplitserveError) -> None:
         self.on_retry(error)

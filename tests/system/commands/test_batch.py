@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from openai.types.chat import ChatCompletion
 
 from splitserve import AsyncClient, OverloadedError, SplitserveError, UnavailableError
@@ -26,8 +27,8 @@ def results(path):
     return lines
 
 
-def write_requests(path, count):
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 1}
+def write_requests(path, count, text="Hello"):
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4, "temperature": 1}
     path.write_text(
         "".join(json.dumps({"custom_id": f"q{n}", "body": body}) + "\n" for n in range(count))
     )
@@ -104,6 +105,78 @@ def test_another_models_results_are_not_resumed(batch, tmp_path):
     assert batch("in", "out").status == 0
     (tmp_path / "out").write_text((tmp_path / "out").read_text().replace("float32", "float16"))
     assert "another model" in batch("in", "out").error
+
+
+def test_a_scan_replaced_by_another_of_the_same_size_is_noticed(batch, tmp_path):
+    first, second = picture(1, format="BMP"), picture(2, format="BMP")
+    assert len(first) == len(second)
+    job = ("--prompt", "What is it?", "--body", SAMPLED, "--detail=low", "scans", "out")
+    for scan, status in ((first, 0), (second, 1), (first, 0)):
+        (tmp_path / "scans/a.bmp").write_bytes(scan)
+        run = batch(*job)
+        assert (run.status, "'a.bmp' has changed" in run.err) == (status, bool(status))
+
+
+def test_a_larger_limit_redoes_the_cut_off_alone_and_loses_none(batch, tmp_path):
+    write_requests(tmp_path / "in", 1, "Hello " * 100)
+    ends = {"prompt": "a", "structured_outputs": {"choice": ["a"]}}
+    with (tmp_path / "in").open("a") as file:
+        file.write(json.dumps({"custom_id": "ends", "url": "/v1/completions", "body": ends}) + "\n")
+    out = tmp_path / "out"
+
+    def run(limit, name="out"):
+        return batch("in", name, "--body", json.dumps({"max_tokens": limit, "temperature": 0}))
+
+    assert "2 answered (1 cut off)" in run(3).err
+    short = out.read_bytes()
+    # This fits the context beside a trivial prompt, and not beside the item's.
+    assert run(4000).error.startswith("error: q0: max_tokens") and out.read_bytes() == short
+    assert "1 were there before" in run(6).err and run(6, "fresh").status == 0
+    assert results(out)[0] == results(tmp_path / "fresh")[0]
+    assert results(out)[0]["response"]["body"]["usage"]["completion_tokens"] == 6
+    assert out.read_bytes().splitlines()[1] == short.splitlines()[1]
+
+    longer = out.read_bytes()
+    out.write_bytes(
+        short + longer.splitlines(keepends=True)[0]
+    )  # as a kill after the redo leaves it
+    assert "2 were there before" in run(6).err and "2 were there before" in run(3).err
+    assert sorted(out.read_bytes().splitlines()) == sorted(longer.splitlines())
+
+
+def test_options_come_from_files_and_are_checked_before_the_first_item(batch, tmp_path):
+    write_requests(tmp_path / "in", 2)
+    (tmp_path / "body").write_text('{"max_tokens": 30}')
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    (tmp_path / "good").write_text(json.dumps(schema | {"additionalProperties": False}))
+    (tmp_path / "bad").write_text('{"$ref": "#/$defs/missing"}')
+
+    for flag in ("--schema=bad", '--body={"temperature": -1}', '--body={"max_tokens": 9999}'):
+        assert "Every item would fail" in batch("in", "out", flag).error
+        assert results(tmp_path / "out") == []
+    assert batch("in", "out", "--schema=good", "--body=@body").status == 0
+    for line in results(tmp_path / "out"):
+        assert json.loads(line["response"]["body"]["choices"][0]["message"]["content"]) == {"a": 1}
+    assert "--schema" in batch("in", "out", "--body=@body").error
+
+
+def test_a_line_names_the_weights_of_its_own_reply(batch, tmp_path, monkeypatch):
+    write_requests(tmp_path / "in", 4)
+    generate, digests = (
+        AsyncClient.generate,
+        iter([None, "", "other"]),
+    )  # an older server's is empty
+
+    async def renaming(*arguments, **options):
+        digest = next(digests)
+        async for reply in generate(*arguments, **options):
+            yield reply if digest is None else replace(reply, checkpoint_digest=digest)
+
+    monkeypatch.setattr(AsyncClient, "generate", renaming)
+    assert "'q2' with other weights" in batch("in", "out", "--concurrency=1").error
+    first, second, third = (line["splitserve"]["checkpoint"] for line in results(tmp_path / "out"))
+    assert first == second and (len(first), third) == (64, "other")
+    assert "'q2' in out was answered by another model" in batch("in", "out").error
 
 
 def refuse(monkeypatch, errors):

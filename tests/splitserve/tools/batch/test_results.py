@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +10,13 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.openai_format import error_body
 from splitserve.protocol.records import ModelInfo
 from splitserve.tools.batch import resume
+from splitserve.tools.batch.folder import MediaFolder
 from splitserve.tools.batch.items import BatchItem
+from splitserve.tools.batch.jsonl import RequestFile
 from splitserve.tools.batch.results import Origin, ResultFile
 
 ORIGIN = Origin(
-    version=1, job="j", input="i", model="m", checkpoint="c", dtype="float32", fingerprint="f"
+    version=2, job="j", input="i", model="m", checkpoint="c", dtype="float32", fingerprint="f"
 )
 ANSWER = {"choices": [{"finish_reason": "stop", "text": "Grüße\u2028\n"}]}
 FAILURE = error_body(InvalidRequestError("No."), None)
@@ -36,8 +40,9 @@ def ids(path):
     return [json.loads(line)["custom_id"] for line in path.read_text("utf-8-sig").splitlines()]
 
 
-def standing(path, job="j", retry_failed=False, **digests):
-    source = SimpleNamespace(job=job, items=[BatchItem(*pair) for pair in digests.items()])
+def standing(path, job="j", retry_failed=False, max_tokens=None, **digests):
+    items = [BatchItem(name, "", digest, max_tokens) for name, digest in digests.items()]
+    source = SimpleNamespace(job=job, items=items, digest_of=lambda item: item.digest)
     with ResultFile(path) as out:
         return [r.custom_id for r in resume.standing(out, source, retry_failed=retry_failed)]
 
@@ -46,7 +51,42 @@ def test_a_file_of_version_1_opens(tmp_path):
     (tmp_path / "out").write_text(VERSION_1)
     with ResultFile(tmp_path / "out") as out:
         [result] = out.results
-    assert (result.custom_id, result.origin, result.cut_off) == ("a", ORIGIN, True)
+    assert (result.custom_id, result.cut_off) == ("a", True)
+    assert result.origin == replace(ORIGIN, version=1)
+
+
+def resume_released(name, source, tmp_path):
+    """The items that stand, and those to redo, in a file that release 0.1.0 wrote."""
+    path = shutil.copy(Path(__file__).parent / "version_1" / name, tmp_path)
+    with ResultFile(Path(path)) as out:
+        results = resume.standing(out, source, retry_failed=False)
+    return [result.custom_id for result in results], resume.to_lengthen(results, source)
+
+
+def test_version_1_compares_a_files_size_and_the_whole_body(tmp_path):
+    def resumed(content, max_tokens=1):
+        (scan := tmp_path / "a.pgm").write_bytes(b"P5 1 1 255 " + content)
+        body = {"max_tokens": max_tokens}
+        source = MediaFolder(scan, "Why?", body, dpi=150, detail="auto", out=tmp_path / "out")
+        return resume_released("folder.jsonl", source, tmp_path)
+
+    assert resumed(b"a") == resumed(b"z") == (["a.pgm"], set())
+    with pytest.raises(InvalidRequestError, match="has changed"):
+        resumed(b"longer")
+    with pytest.raises(InvalidRequestError, match="--body"):
+        resumed(b"a", max_tokens=2)
+
+
+def test_version_1_compares_a_whole_request(tmp_path):
+    def resumed(max_tokens):
+        body = {"prompt": "a", "max_tokens": max_tokens}
+        line = {"custom_id": "q", "url": "/v1/completions", "body": body}
+        (tmp_path / "in").write_text(json.dumps(line))
+        return resume_released("requests.jsonl", RequestFile(tmp_path / "in", {}), tmp_path)
+
+    assert resumed(1) == (["q"], set())
+    with pytest.raises(InvalidRequestError, match="has changed"):
+        resumed(2)
 
 
 def test_a_file_cut_at_any_byte_keeps_its_whole_lines_and_takes_more(path):
@@ -82,7 +122,7 @@ def test_a_file_saved_again_on_windows_can_be_rewritten(path):
         ('{"custom_id": "a", "body": {}}\n', "Line 1"),
         ('{"id": "batch_req_of_another_tool", "custom_id": "a"}', "Line 1"),
         (VERSION_1[:50] + "\n" + VERSION_1, "Line 1"),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "newer"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "newer"),
     ],
 )
 def test_any_other_file_is_refused_and_left_alone(path, text, named):
@@ -103,6 +143,7 @@ def test_an_error_stands_until_it_is_retried_or_its_input_changes_or_goes(path):
     assert standing(path, a="i", b="i") == ["a", "b"]
     assert standing(path, retry_failed=True, a="i", b="i") == ["a"]
     assert standing(path, a="i", b="repaired") == ["a"]
+    assert standing(path, max_tokens=9, a="i", b="i") == ["a"]
     assert standing(path) == ["a"]
 
 
@@ -113,7 +154,7 @@ def test_answers_of_another_prompt_or_input_are_not_mixed_in(path):
         standing(path, a="other")
 
 
-def test_the_weights_and_the_dtype_decide_whether_the_model_is_the_same(path):
+def test_weights_dtype_and_quantization_decide_whether_the_model_is_the_same(path):
     upgraded = ModelInfo(
         names=("moved",),
         family="",
@@ -129,3 +170,6 @@ def test_the_weights_and_the_dtype_decide_whether_the_model_is_the_same(path):
         for change in ({"checkpoint_digest": "other"}, {"dtype": "bfloat16"}):
             with pytest.raises(InvalidRequestError, match="another model"):
                 resume.check_model(out, replace(upgraded, **change))
+        out.append(BatchItem("c", "i"), replace(ORIGIN, quantization="int8"), 200, ANSWER)
+        with pytest.raises(InvalidRequestError, match="another model, m in int8"):
+            resume.check_model(out, upgraded)

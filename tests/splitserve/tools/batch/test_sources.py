@@ -80,6 +80,24 @@ def test_the_body_flag_overrides_each_line(tmp_path):
     assert (call.requests[0].sampling.max_tokens, call.requests[0].sampling.seed) == (9, 4)
 
 
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+@pytest.mark.parametrize(
+    ("overrides", "limit"), [({}, 1), ({"max_tokens": 9}, 9), ({"max_tokens": None}, None)]
+)
+def test_an_item_knows_the_limit_that_it_is_sent_with(tmp_path, name, overrides, limit):
+    data = line("a", url="/v1/completions", body={"prompt": "x", name: 1})
+    [(item, call)] = read(tmp_path, data.encode(), overrides)
+    assert item.max_tokens == call.requests[0].sampling.max_tokens == limit
+
+
+def test_a_bad_override_is_refused_once_unless_a_line_can_make_it_right(tmp_path):
+    with pytest.raises(InvalidRequestError, match=r"--body.*max_tokens"):
+        read(tmp_path, line("a").encode(), {"max_tokens": "many"})
+    data = line("a", body={"messages": [{"role": "user", "content": "x"}], "logprobs": True})
+    [(_, call)] = read(tmp_path, data.encode(), {"top_logprobs": 2})
+    assert call.requests[0].sampling.logprobs == 2
+
+
 def test_a_folder_gives_its_pictures_and_pages_in_natural_order(tmp_path):
     (tmp_path / "a").mkdir()
     drawing(0).save(tmp_path / "a/b.pdf", save_all=True, append_images=[drawing(1)])
@@ -96,7 +114,8 @@ def test_a_folder_gives_its_pictures_and_pages_in_natural_order(tmp_path):
         "z\\xe9.png",
     ]
     assert source.skipped == ["notes.txt", "pipe.png"]
-    assert [item for item, _ in source.calls(done={"a/b.pdf#page=1"})] == source.items[1:]
+    left = [item.custom_id for item, _ in source.calls(done={"a/b.pdf#page=1"})]
+    assert left == [item.custom_id for item in source.items[1:]]
 
 
 def test_a_file_that_cannot_be_read_is_an_error_of_its_own(tmp_path):
@@ -113,9 +132,14 @@ def test_the_digests_that_results_store_never_change(tmp_path):
     (tmp_path / "a.png").write_bytes(b"12345")
     pictures = folder(tmp_path, body={"max_tokens": 9})
     [(item, _)] = read(tmp_path, line("a").encode())
-    assert (pictures.job, pictures.items[0].digest, item.digest) == (
+    assert (pictures.job_v1, pictures.items[0].digest_v1, item.digest_v1) == (
         "0b9f27b7bfbb1b47a46b1d717bf2c657",
         "ef2d127de37b942baad06145e54b0c61",
+        "6b64e87df43001d61e612d7b9ef5ac7a",
+    )
+    assert (pictures.job, pictures.digest_of(pictures.items[0]), item.digest) == (
+        "c42290eae9d220f04d33eb0fb8527f23",
+        "5994471abb01112afcc18159f6cc74b4",
         "6b64e87df43001d61e612d7b9ef5ac7a",
     )
 
