@@ -1,7 +1,10 @@
 """`splitserve ask`."""
 
 import itertools
+import os
 import re
+import shlex
+import stat
 import sys
 import threading
 from collections.abc import Iterator
@@ -32,7 +35,9 @@ if TYPE_CHECKING:
 
 DEFAULT_DPI = 150
 MAX_PAGES = 1024  # in one question; more than any context holds
+MAX_PIPED_CHARACTERS = 2**24  # likewise
 _POLL_S = 0.5
+_PAGE = re.compile(r"(.+)#page=([0-9]+)")
 
 Dpi = Annotated[int, typer.Option(min=1, max=2400, help="The resolution to draw PDF pages at.")]
 DetailOption = Annotated[
@@ -42,7 +47,9 @@ DetailOption = Annotated[
 
 @with_server_flags
 def ask(
-    question: Annotated[str, typer.Argument(metavar="QUESTION")],
+    question: Annotated[
+        str | None, typer.Argument(metavar="QUESTION", help="Piped text goes in front of it.")
+    ] = None,
     files: Annotated[
         list[str] | None,
         typer.Argument(
@@ -62,11 +69,24 @@ def ask(
     ca_file: CaFile = None,
     **flags: Any,
 ) -> None:
-    """Stream the answer to a question about files, or about nothing."""
+    """Stream the answer to a question about files, piped text or nothing."""
     target = Target(server, api_key, tls, ca_file)
     settings = own_server(target, model, flags)
-    named = [each for file in files or () for each in _read(file, dpi, detail)]
-    turn = Message("user", (*(media for _, media in named), question))
+    files = files or []
+    piped = _piped_text(files)
+    if question is not None and _names_a_file(question):
+        if not piped:
+            raise typer.BadParameter(
+                f"{question} is a file's name. Put a question first: "
+                f'splitserve ask "Describe this." {shlex.quote(question)}',
+                param_hint="QUESTION",
+            )
+        question, files = None, [question, *files]
+    if question is None and not piped:
+        raise typer.BadParameter("give one, or pipe it in.", param_hint="QUESTION")
+    named = [each for file in files for each in _read(file, dpi, detail)]
+    text = "\n\n".join(filter(None, (piped, question)))
+    turn = Message("user", (*(media for _, media in named), text))
     request = Request(
         messages=(turn,) if system is None else (Message("system", (system,)), turn),
         sampling=Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed),
@@ -83,12 +103,48 @@ def ask(
         _print(itertools.chain([first], replies))
 
 
+def _piped_text(files: list[str]) -> str:
+    """What a pipe or `<` supplies, unless one of `files` is that input, as /dev/stdin is."""
+    try:
+        source = os.fstat(0)
+    except OSError:  # it is closed
+        return ""
+    if not (stat.S_ISFIFO(source.st_mode) or stat.S_ISREG(source.st_mode)):
+        return ""
+    if any(path.exists() and os.path.samestat(source, path.stat()) for path in map(Path, files)):
+        return ""
+    text = None
+    with (
+        Progress("Waiting for the end of standard input; `</dev/null` gives none"),
+        suppress(UnicodeError),
+        open(0, encoding="utf-8-sig", closefd=False) as stdin,
+    ):
+        text = stdin.read(MAX_PIPED_CHARACTERS + 1)
+    if text is None or "\0" in text:
+        raise InvalidRequestError(
+            "Standard input is not UTF-8 text; convert it, or for media give /dev/stdin as a FILE."
+        )
+    if len(text) > MAX_PIPED_CHARACTERS:
+        raise InvalidRequestError(f"Standard input has over {MAX_PIPED_CHARACTERS:,} characters.")
+    return text.strip("\n") if text.strip() else ""
+
+
+def _names_a_file(question: str) -> bool:
+    """Also a missing one, if it is one word with the suffix of a picture or a clip."""
+    from splitserve.client.media_files import kind_by_name
+
+    chosen = _PAGE.fullmatch(question)
+    name = chosen[1] if chosen else question
+    is_file = os.path.isfile(name)  # noqa: PTH113, since pathlib raises for a long question
+    return is_file or (len(name.split()) == 1 and kind_by_name(name) is not None)
+
+
 def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
     """Each item that an argument stands for, with its name."""
     from splitserve.client import load_media
     from splitserve.client.documents import Document, kind_of, page_id
 
-    chosen = None if Path(file).exists() else re.fullmatch(r"(.+)#page=([0-9]+)", file)
+    chosen = None if Path(file).exists() else _PAGE.fullmatch(file)
     name = chosen[1] if chosen else file
     path = Path(name)
     if path.is_dir():
@@ -97,7 +153,8 @@ def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
         return [(name, load_media(path, detail))]
     if (kind := kind_of(path)) is None:
         raise InvalidRequestError(
-            f"{name} is no picture, PDF, video or audio; give a JPEG, MP4, WAV or the like."
+            f"{name} is no picture, PDF, video or audio; give a JPEG, MP4, WAV or the like, "
+            "or pipe text in."
         )
     try:
         with Document(path) as document:

@@ -75,8 +75,14 @@ class Connection:
             error = error_for_status(status.code().name, status.details() or status.code().name)
             answered = dict(tuple(status.trailing_metadata() or ())).get("x-request-id")
             if isinstance(error, UnavailableError) and not answered:
-                error = UnavailableError(
-                    f"No answer from {self._address}; check that a server runs there ({error})."
-                )
+                error = UnavailableError(self._why_unreachable(str(error)))
             error.request_id = answered or request_id
             raise error from None
+
+    def _why_unreachable(self, details: str) -> str:
+        if "http1.x server" in details or "ALPN" in details:  # gRPC's words, without TLS and with
+            return (
+                f"{self._address} is an HTTP port; give the server's gRPC address, "
+                f"such as {DEFAULT_ADDRESS}."
+            )
+        return f"No answer from {self._address}; check that a server runs there ({details})."

@@ -1,4 +1,5 @@
 import json
+import os
 
 import psutil
 import pytest
@@ -22,6 +23,54 @@ def files(tmp_path, monkeypatch):
     for seed in (1, 2):
         (tmp_path / f"{seed}.png").write_bytes(picture(seed))
     return tmp_path
+
+
+@pytest.fixture
+def pipe_in():
+    """Makes this process's standard input a pipe that holds `data`."""
+    original = os.dup(0)
+
+    def fill(data):
+        reading, writing = os.pipe()
+        os.write(writing, data)
+        os.dup2(reading, 0)
+        os.close(reading), os.close(writing)
+
+    yield fill
+    os.dup2(original, 0)
+    os.close(original)
+
+
+def test_piped_text_goes_before_the_question_or_is_the_question(files, server, pipe_in):
+    def ask(piped, *words):
+        pipe_in(piped)
+        return command("ask", *words, "--max-tokens=12", "--server", server.grpc_address)
+
+    typed = ask(b"", "A café\nby the sea\n\nWhere?", "1.png").out
+    assert typed != ask(b"", "Where?", "1.png").out
+    assert ask("\ufeffA café\r\nby the sea\r\n".encode(), "Where?", "1.png").out == typed
+    assert ask("A café\nby the sea\n\nWhere?\n".encode(), "1.png").out == typed
+    assert ask(picture(1), "A café\nby the sea\n\nWhere?", "/dev/stdin").out == typed
+    for binary in (picture(1), "text".encode("utf-16-le")):
+        assert "not UTF-8" in ask(binary, "Where?").error
+    assert "QUESTION" in ask(b"\n").error
+
+
+@pytest.mark.parametrize("words", ["1.png", "1.png Why?", "notes", "gone.JPG", "a.pdf#page=2"])
+def test_a_files_name_is_not_taken_for_the_question(files, words):
+    (files / "notes").touch()
+    refused = command("ask", *words.split(), "--server=unix:no-server")
+    assert "Put a question first" in refused.error and refused.status == 2
+
+
+@pytest.mark.parametrize("question", ["Describe 1.png", "Why?" * 300])
+def test_a_question_may_mention_a_file_or_be_longer_than_a_name(files, server, question):
+    assert command("ask", question, "--max-tokens=1", "--server", server.grpc_address).status == 0
+
+
+def test_the_http_port_is_named_as_that(server):
+    address = server.http_url.removeprefix("http://")
+    assert "is an HTTP port" in command("status", "--server", address).error
 
 
 def test_stdout_holds_the_answer_alone(ask, files, server):
