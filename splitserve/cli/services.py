@@ -1,7 +1,6 @@
 """`serve`, `encoder` and `decoder`."""
 
 import logging
-import os
 import signal
 from typing import Annotated, Any, Literal
 
@@ -18,10 +17,7 @@ from splitserve.settings import (
     require_linux,
 )
 
-Model = Annotated[
-    str | None,
-    typer.Argument(help=f"A hub name or a folder. Default: SPLITSERVE_MODEL, or {DEFAULT_MODEL}."),
-]
+Model = Annotated[str, typer.Argument(envvar="SPLITSERVE_MODEL", help="A hub name or a folder.")]
 ModelFlag = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Another way to give MODEL.")
 ]
@@ -43,7 +39,8 @@ logger = logging.getLogger(__name__)
 
 @with_flags(ServerSettings)
 def serve(
-    model: Model = None,
+    context: typer.Context,
+    model: Model = DEFAULT_MODEL,
     model_flag: ModelFlag = None,
     always_on: AlwaysOn = False,
     scheduling_policy: SchedulingPolicy = "priority",
@@ -52,7 +49,7 @@ def serve(
     """Start both services, as separate processes, and keep them running."""
     from splitserve.launcher import Launcher
 
-    server = Launcher(_prepare(ServerSettings, _chosen(model, model_flag), flags))
+    server = Launcher(_prepare(ServerSettings, _chosen(context, model, model_flag), flags))
     signal.signal(signal.SIGTERM, lambda *_: server.stop(drain=True))
     signal.signal(signal.SIGINT, lambda *_: server.stop())
     with server:
@@ -67,28 +64,32 @@ def serve(
 
 
 @with_flags(EncoderSettings)
-def encoder(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> None:
+def encoder(
+    context: typer.Context, model: Model = DEFAULT_MODEL, model_flag: ModelFlag = None, **flags: Any
+) -> None:
     """Run the encoder service alone."""
-    settings = _prepare(EncoderSettings, _chosen(model, model_flag), flags)
+    settings = _prepare(EncoderSettings, _chosen(context, model, model_flag), flags)
     from encoder_service.main import run
 
     run(settings, _announce)
 
 
 @with_flags(DecoderSettings)
-def decoder(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> None:
+def decoder(
+    context: typer.Context, model: Model = DEFAULT_MODEL, model_flag: ModelFlag = None, **flags: Any
+) -> None:
     """Run the decoder service alone. Name its encoders with --encoder."""
-    settings = _prepare(DecoderSettings, _chosen(model, model_flag), flags)
+    settings = _prepare(DecoderSettings, _chosen(context, model, model_flag), flags)
     from decoder_service.main import run
 
     run(settings, _announce)
 
 
-def _chosen(*typed: str | None) -> str:
-    models = {model for model in typed if model is not None}
-    if len(models) > 1:
+def _chosen(context: typer.Context, model: str, flag: str | None) -> str:
+    source = context.get_parameter_source("model")
+    if flag not in (None, model) and source and source.name == "COMMANDLINE":
         raise typer.BadParameter("MODEL names another model; give one.", param_hint="--model")
-    return models.pop() if models else os.environ.get("SPLITSERVE_MODEL") or DEFAULT_MODEL
+    return model if flag is None else flag
 
 
 def _prepare(kind: type[Settings], model: str, flags: dict[str, Any]) -> Settings:
