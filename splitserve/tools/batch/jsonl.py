@@ -9,13 +9,17 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.openai_format import Call, parse_chat, parse_completion
 from splitserve.tools.batch.items import BatchItem, digest
 from splitserve.tools.batch.options import blaming_options, overridden, split_limit
+from splitserve.tools.batch.saved_json import load_object
 
 _CHAT, _COMPLETION = "/v1/chat/completions", "/v1/completions"
 _PARSERS: dict[str, Callable[[bytes], Call]] = {
     _CHAT: parse_chat,
     _COMPLETION: parse_completion,
 }
-_TRIVIAL = {_CHAT: {"messages": [{"role": "user", "content": "a"}]}, _COMPLETION: {"prompt": "a"}}
+_TRIVIAL: dict[str, dict[str, Any]] = {
+    _CHAT: {"messages": [{"role": "user", "content": "a"}]},
+    _COMPLETION: {"prompt": "a"},
+}
 _RELATIVE = {"top_logprobs", "continue_final_message", "best_of"}  # valid or not by a line's fields
 _PADDING = " \t\n\ufeff\x1a\xa0"  # joined files have a BOM inside; DOS tools end with Ctrl-Z
 
@@ -104,23 +108,9 @@ def _parse(text: str) -> dict[str, Any]:
             "it starts a JSON array; write one object on each line, as `jq -c .[]` does."
         )
     try:
-        fields = json.loads(text.encode(), parse_float=_number)
-    except UnicodeError:
-        raise ValueError("it is not UTF-8; save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"it is not JSON ({error.msg}: column {error.colno}); write one object on each line."
-        ) from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply.") from None
-    if not isinstance(fields, dict):
-        raise ValueError("it is not a JSON object; write one object on each line.")
-    return fields
-
-
-def _number(text: str) -> float:
-    """Data frames and spreadsheets write 200 as 200.0."""
-    return int(text[:-2]) if text.endswith(".0") else float(text)
+        return load_object(text.encode(errors="surrogateescape"))
+    except ValueError as error:
+        raise ValueError(f"it is {error}; write one JSON object on each line, in UTF-8.") from None
 
 
 def _new_id(fields: dict[str, Any], taken: set[str]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.protocol.errors import InvalidRequestError, NotFoundError
+from splitserve.tools.batch.saved_json import load_object
 
 _LIMITS = ("max_completion_tokens", "max_tokens")  # a request that has both means the first
 _KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
@@ -17,7 +18,7 @@ def read_options(body: str, schema: Path | None) -> dict[str, Any]:
     if body.startswith("@"):
         options = _read_object(Path(body[1:]).expanduser())
     else:
-        options = _parse_object(body, "--body")
+        options = _typed_object(body)
     if schema is None:
         return options
     if options.get("response_format"):
@@ -61,16 +62,15 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    return _parse_object(path.read_bytes(), str(path))
-
-
-def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-    except UnicodeError:
-        raise InvalidRequestError(f"{name} is not UTF-8; save it as that.") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not JSON ({error}).") from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError(f"{name} is not a JSON object.")
-    return value
+        return load_object(path.read_bytes())
+    except ValueError as error:
+        raise InvalidRequestError(f"{path} is {error}; save one JSON object in it.") from None
+
+
+def _typed_object(text: str) -> dict[str, Any]:
+    try:
+        # Version 1 results hold a digest of this, in which 1.0 is not 1.
+        return load_object(text.encode(errors="surrogateescape"), parse_float=float)
+    except ValueError as error:
+        raise InvalidRequestError(f"--body is {error}; give a JSON object, or @FILE.") from None

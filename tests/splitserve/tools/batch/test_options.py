@@ -24,6 +24,12 @@ def test_a_body_in_a_file_is_the_body_as_typed(saved, encoding):
     assert read_options(body, None) == {"stop": "Grüße"}
 
 
+def test_a_whole_number_in_a_file_may_have_a_point(saved):
+    path = saved('{"max_tokens": 200.0}')
+    assert json.dumps(read_options(f"@{path}", None)) == '{"max_tokens": 200}'
+    assert json.dumps(read_options('{"temperature": 1.0}', None)) == '{"temperature": 1.0}'
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -41,12 +47,14 @@ def test_a_schema_may_be_bare_or_in_openais_wrappers(saved, content):
     ("text", "named"),
     [
         ('{"total": 12.5}', "no JSON Schema"),
-        ('{\n"type": "object",\n}', "saved.json is not JSON .*line"),
+        ('{\n"type": "object",\n}', r'saved.json is not JSON .*"object",\\n}'),
+        ("```json\n{}\n```", "not JSON .*```json"),
+        ("\n", "is empty"),
         ("[]", "not a JSON object"),
         ('{"const": "é"}', "not UTF-8"),
-        ("[" * 100_000, "not JSON"),
+        ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_file_that_holds_no_schema_is_refused(saved, text, named):
     with pytest.raises(InvalidRequestError, match=named):
