@@ -210,8 +210,6 @@ class DecoderSettings(ServiceSettings):
             raise StartupError("Give --kv-cache-tokens or --kv-cache-size, not both.")
         for address in self.encoder:
             check_address(address, "--encoder")
-        if any(origin.startswith("[") for origin in self.allowed_origins):
-            raise StartupError("--allowed-origins takes one origin, not a JSON list; repeat it.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,20 +72,8 @@ def ask(
     """Stream the answer to a question about files, piped text or nothing."""
     target = Target(server, api_key, tls, ca_file)
     settings = own_server(target, model, flags)
-    files = files or []
-    piped = _piped_text(files)
-    if question is not None and _names_a_file(question):
-        if not piped:
-            raise typer.BadParameter(
-                f"{question} is a file's name. Put a question first: "
-                f'splitserve ask "Describe this." {shlex.quote(question)}',
-                param_hint="QUESTION",
-            )
-        question, files = None, [question, *files]
-    if question is None and not piped:
-        raise typer.BadParameter("give one, or pipe it in.", param_hint="QUESTION")
+    text, files = _text_and_files(question, files or [])
     named = [each for file in files for each in _read(file, dpi, detail)]
-    text = "\n\n".join(filter(None, (piped, question)))
     turn = Message("user", (*(media for _, media in named), text))
     request = Request(
         messages=(turn,) if system is None else (Message("system", (system,)), turn),
@@ -101,6 +89,21 @@ def ask(
         except InvalidRequestError as error:
             raise InvalidRequestError(_with_file_name(str(error), names)) from None
         _print(itertools.chain([first], replies))
+
+
+def _text_and_files(question: str | None, files: list[str]) -> tuple[str, list[str]]:
+    piped = _piped_text(files)
+    if question is not None and not _names_a_file(question):
+        return "\n\n".join(filter(None, (piped, question))), files
+    if piped:
+        return piped, files if question is None else [question, *files]
+    if question is None:
+        raise typer.BadParameter("give one, or pipe it in.", param_hint="QUESTION")
+    raise typer.BadParameter(
+        f"{question} is a file's name. Put a question first: "
+        f'splitserve ask "Describe this." {shlex.quote(question)}',
+        param_hint="QUESTION",
+    )
 
 
 def _piped_text(files: list[str]) -> str:

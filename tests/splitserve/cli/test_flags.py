@@ -126,7 +126,6 @@ def test_sizes(text, size):
         ("--model=other", "--model: MODEL names another"),
         ("--max-model-len=32kb", "'32kb' is not a whole number"),
         ("--scheduling-policy=random", "--scheduling-policy"),
-        ('--allowed-origins=["*"]', "not a JSON list"),
         ("--pp=two", "--pp: 'two' is not a whole number"),
         ("--http-port=70000", "--http-port must be at most 65535"),
         ("--port=50051", "--grpc-port and --http-port"),
