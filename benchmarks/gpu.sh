@@ -27,9 +27,11 @@ stage() {
   }
 }
 
+# Other folders are not even collected: their tests import tools that this machine need not have.
+mapfile -t folders < <(grep -rl --include '*.py' 'mark\.gpu' tests | xargs dirname | sort -u)
 # A test runs up to five processes. The one that reads the GPU's free memory must run alone.
 alone=test_sleep_frees_the_device
-stage 220 -m pytest -q -m gpu -k "not $alone" --numprocesses $((($(nproc) + 1) / 2))
+stage 220 -m pytest -q -m gpu -k "not $alone" -n $((($(nproc) + 1) / 2)) "${folders[@]}"
 stage 280 -m pytest -q -m gpu -k "$alone" tests/gpu
 for size in ${SIZES:-8B 2B}; do
   stage 570 -m benchmarks.gpu --size "$size" --device "${TEST_DEVICE:-cuda:0}"
