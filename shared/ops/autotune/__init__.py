@@ -12,7 +12,7 @@ Describe what is to be chosen as a `Trial`, in a module that a fresh process can
             model = ...  # seeded, and made once
 
             def form(name: str) -> Form:  # PLAIN first, and then each candidate
-                step = model.step if name == PLAIN else capture(model.step)
+                step = model.step if name == PLAIN else device.capture_graph(model.step)
                 step()
                 return Form(outputs=[model.logits], run=step)
 

@@ -36,13 +36,12 @@ def autotune(
     log.info("Autotuning for %s, which takes up to %.0f s, once.", device.kind, budget_s)
     tuner = _Tuner(device, deadline, candidate_s)
     with cache.locked(trials, budget_s), closing(tuner):
-        in_time = time.monotonic() < deadline  # or else the time went on waiting for another
         for done, trial in enumerate(trials, 1):
             if (result := cache.read(trial)) is None:
                 time.sleep(_TURN_S)
                 with device.loading():  # the child allocates, and rests in between
                     result, lasting = tuner.run(trial)
-                if lasting and in_time:
+                if lasting:
                     cache.write(trial, result)
             results[trial] = result
             progress = done, len(trials), result.subject, result.kept, result.speedup
@@ -61,6 +60,7 @@ class _Tuner:
         self._device, self._deadline, self._candidate_s = device, deadline, candidate_s
         self._child: TrialProcess | None = None
         self._fatal: dict[str, str] = {}  # forms that cost a child, and get no second one
+        self._begun = False  # time that runs out before this went on a slow start, or on a wait
 
     def close(self) -> None:
         if self._child is not None:
@@ -87,13 +87,13 @@ class _Tuner:
         for name, reason in dropped.items():
             if reason != _OUT_OF_TIME:
                 log.warning("Dropped %s for %s: it %s.", name, trial.subject, reason)
-        return _result(trial, seconds, dropped), True
+        return _result(trial, seconds, dropped), self._begun
 
     def _begin(self, trial: Trial, seconds: dict[str, float]) -> None:
         """The plain form has no deadline of its own, since it also waits for the child's start."""
         answer = self._measure(trial, PLAIN, float("inf"))
         if not isinstance(answer, str):
-            seconds[PLAIN] = answer
+            seconds[PLAIN], self._begun = answer, True
         elif answer != _OUT_OF_TIME:
             raise _PlainFormError(f"the plain form {answer}")
 

@@ -121,7 +121,7 @@ def attention(
             run_first, run_end = tl.maximum(position - window + 1, 0), tl.max(last, 0) + 1
             inside = in_run[:, None] & (dims < HEAD_DIM)
             queries = q + rows.to(tl.int64) * q_eights * 8 + head * HEAD_DIM
-            queries = tl.load(queries[:, None] + dims, inside, 0.0).to(cache.dtype.element_ty)
+            query = tl.load(queries[:, None] + dims, inside, 0.0).to(cache.dtype.element_ty)
             own = cache + kv_head * (2 * HEAD_DIM)
             pages = page_table + slot.to(tl.int64) * table_stride
 
@@ -136,20 +136,10 @@ def attention(
                 for split in tl.range(own_first, own_stop, disable_licm=True):
                     begin = tl.maximum(split * SPLIT, run_first)
                     end = tl.minimum(split * SPLIT + SPLIT, run_end)
-                    next_top, next_total, next_sums = _attend(
-                        queries,
-                        first,
-                        last,
-                        begin,
-                        end,
-                        scale,
-                        own,
-                        pages,
-                        kv_heads,
-                        HEAD_DIM,
-                        KEYS,
+                    its_top, its_total, its_sums = _attend(
+                        query, first, last, begin, end, scale, own, pages, kv_heads, HEAD_DIM, KEYS
                     )
-                    top, total, sums = _merged(top, total, sums, next_top, next_total, next_sums)
+                    top, total, sums = _merged(top, total, sums, its_top, its_total, its_sums)
 
                 part = parts + ((rows * heads + head) * room + index) * (PADDED_DIM + PART_TAIL)
                 tl.store(part + PADDED_DIM + 2, count.to(tl.float32), in_run & (room > 1))

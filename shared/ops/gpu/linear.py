@@ -1,4 +1,4 @@
-"""Linear layers and activations. One program sums a tile of outputs from first term to last."""
+"""Linear layers. One program sums a tile of outputs from first term to last."""
 
 import triton.language as tl
 
@@ -72,19 +72,3 @@ def linear(
     if residual is not None:
         y += tl.load(residual + rows * residual_stride + columns, inside)
     tl.store(out + rows * out_stride + columns, y, inside)
-
-
-@kernel()
-def activate(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    width: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y = _activated(tl.load(x + row * x_stride + columns, columns < width, 0.0), ACTIVATION)
-    tl.store(out + row * out_stride + columns, y, columns < width)

@@ -108,9 +108,7 @@ class AttentionShape(NamedTuple):
         return AttentionTile(16 if small else 64, keys, 4, 2, 512)
 
     def candidates(self, rows: int) -> list[AttentionTile]:
-        """The compiler spreads a row's softmax over the warps by the tile and the architecture, so
-        on most devices one of these sums it in another order than the plain tile, and is dropped.
-        """
+        """Most devices drop one of these: the queries decide how warps share a softmax's sum."""
         plain, few = self.plain(), rows <= ROW_LIMITS[-1]
         tiles = [plain]
         if plain.queries == 64:

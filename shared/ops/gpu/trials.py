@@ -58,7 +58,8 @@ class TileTrial(Trial, frozen=True):
             outputs = [call.keywords["out"].fill_(math.nan) for call in proofs]
             for call in proofs:
                 call(tile=tile)
-            return Form(outputs, ops.capture(lambda: [call(tile=tile) for call in timed]))
+            # In a graph, or else the host's launches would be timed.
+            return Form(outputs, device.capture_graph(lambda: [call(tile=tile) for call in timed]))
 
         return form
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -44,6 +45,11 @@ def tune(*trials, budget_s=300, kind=None, **limits):
     return autotune(device, load_ops(CPU), trials, budget_s, **limits)
 
 
+def answer_in_process(monkeypatch, answer):
+    child = SimpleNamespace(measure=lambda _, *form: answer(*form), close=lambda: None)
+    monkeypatch.setattr(tuner, "TrialProcess", lambda _: child)
+
+
 def reasons(result):
     return {candidate.name: candidate.reason for candidate in result.dropped}
 
@@ -71,21 +77,36 @@ def test_ranks_that_start_at_once_share_one_child_and_a_later_start_has_none(chi
     assert (slower.kept, slower.speedup, slower.dropped) == (PLAIN, 1, ())
 
 
-def test_the_budget_bounds_a_first_start_and_a_later_one_does_not_pay_again(children, cache):
-    trials = PlantedTrial(("hangs", "faster")), PlantedTrial(("faster",))
+def test_the_budget_bounds_a_start_and_a_child_that_never_began_is_not_cached(children, cache):
     began = time.monotonic()
-    results = tune(*trials, budget_s=0.5)
+    (result,) = tune(PlantedTrial(("faster",), plain="hangs"), budget_s=0.5)
     assert time.monotonic() - began < 20  # a candidate alone may take 30 s
-    assert {result.kept for result in results} == {PLAIN}
+    assert (result.kept, reasons(result)) == (PLAIN, {"faster": "was not tried in time"})
+    assert not list(cache.glob("*.json"))
+
+
+def test_a_later_start_does_not_pay_for_what_the_first_had_no_time_for(monkeypatch, cache):
+    now, asked = [0.0], []
+
+    def answer(name, timeout_s):
+        asked.append(name)
+        now[0] += timeout_s if name == "slow" else 0
+        return 1.0
+
+    answer_in_process(monkeypatch, answer)
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=float))
+    trials = PlantedTrial(("slow",)), PlantedTrial(("faster",))
+    results = tune(*trials, budget_s=10)
     assert reasons(results[1]) == {"faster": "was not tried in time"}
-    assert tune(*trials) == results and len(children) == 1
+    assert tune(*trials) == results and asked == [PLAIN, "slow"]
 
     # Another device, another trial or a damaged file is no hit.
-    tune(*trials, budget_s=0.5, kind="another")
-    tune(PlantedTrial(("slower",)), budget_s=0.5)
+    tune(trials[1], kind="another")
+    tune(PlantedTrial(("slower",)))
     for path in cache.glob("*.json"):
         path.write_text('{"subject": ')
-    assert tune(*trials, budget_s=0.5) == results and len(children) == 4
+    tune(trials[1])
+    assert asked[2:] == [PLAIN, "faster", PLAIN, "slower", PLAIN, "faster"]
 
 
 @pytest.mark.ci
@@ -109,23 +130,17 @@ def test_a_process_that_measures_its_memory_need_not_wait_for_all_the_trials(mon
     device, lock = open_device(CPU), DeviceLock("test", tmp_path)
     begun, measured, seen = threading.Event(), threading.Event(), []
 
-    class Child:
-        def __init__(self, place):
-            begun.set()
-
-        def measure(self, trial, name, timeout_s):
-            seen.append(measured.wait(0.1))
-            return 1.0
-
-        def close(self):
-            pass
+    def answer(name, timeout_s):
+        begun.set()
+        seen.append(measured.wait(0.1))
+        return 1.0
 
     def measure():
         begun.wait(60)
         with lock.exclusive():
             measured.set()
 
-    monkeypatch.setattr(tuner, "TrialProcess", Child)
+    answer_in_process(monkeypatch, answer)
     device.loading = lock.shared
     with ThreadPoolExecutor(1) as other:
         other.submit(measure)

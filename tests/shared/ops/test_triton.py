@@ -101,6 +101,10 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     x, angles, weight = matrix(heads * head_dim), matrix(head_dim // 2), torch.zeros(head_dim)
     ops.write_kv(x, x, cache, where)
     ops.rope(x, angles, angles)
+    for activation in "gelu", "quick_gelu":
+        ops.linear(
+            matrix(64), ops.pack(torch.zeros(x.shape[1], 64, dtype=dtype)), x, None, activation
+        )
     ops.norm(x, weight, x, 1e-5)
     ops.norm(x, weight, x, 1e-5, center=True, bias=weight, residual=x)
     table = torch.zeros(2, x.shape[1], dtype=torch.int32)
