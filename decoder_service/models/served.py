@@ -36,7 +36,9 @@ class ServedModel:
                 "positions; lower it or leave it out."
             )
         generation_config = checkpoint.read_json("generation_config.json")
-        dtype, eos = checkpoint.dtype(settings.dtype), _eos_tokens(checkpoint, generation_config)
+        ends = (*_config_eos_tokens(checkpoint, generation_config), *_tokenizer_eos(checkpoint))
+        eos = tuple(token for token in dict.fromkeys(ends) if 0 <= token < spec.vocab_size)
+        dtype = checkpoint.dtype(settings.dtype)
         return cls(checkpoint, spec, dtype, max_length, generation_config, eos)
 
     def region_geometry(self, settings: DecoderSettings) -> Geometry:
@@ -51,9 +53,25 @@ class ServedModel:
         return Geometry(blocks, BLOCK_ROWS, row_bytes)
 
 
-def _eos_tokens(checkpoint: Checkpoint, generation_config: dict[str, Any]) -> tuple[int, ...]:
+def _config_eos_tokens(
+    checkpoint: Checkpoint, generation_config: dict[str, Any]
+) -> tuple[int, ...]:
     """Those that transformers' `generate` stops at."""
     for config in (generation_config, checkpoint.config, checkpoint.config.get("text_config", {})):
         if (eos := config.get("eos_token_id")) is not None:
             return tuple(eos) if isinstance(eos, list) else (eos,)
     return ()
+
+
+def _tokenizer_eos(checkpoint: Checkpoint) -> list[int]:
+    """A chat model's configs often name only its base model's end. vLLM stops at this one too."""
+    config = checkpoint.read_json("tokenizer_config.json")
+    name = config.get("eos_token") or checkpoint.read_json("special_tokens_map.json").get(
+        "eos_token"
+    )
+    name = name.get("content") if isinstance(name, dict) else name
+    added = config.get("added_tokens_decoder") or {
+        token["id"]: token
+        for token in checkpoint.read_json("tokenizer.json").get("added_tokens", ())
+    }
+    return [int(token_id) for token_id, token in added.items() if token["content"] == name]

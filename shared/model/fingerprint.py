@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 _PACKAGES = ("shared", "encoder_service", "decoder_service")
 _SOURCES = (".py", ".c", ".h")
-_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "llguidance", "jinja2")
 
 
 def fingerprint(*parts: str) -> str:
