@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, suppress
 from itertools import chain
 from typing import Literal, NoReturn
 
@@ -67,7 +67,10 @@ class AsyncEngine:
     async def run(self, on_ready: Callable[[], None]) -> NoReturn:
         """Starts, and serves until it is cancelled. However it ends, no stream is left waiting."""
         try:
-            async with start_components(self._settings, self.observer) as components:
+            async with (
+                start_components(self._settings, self.observer) as components,
+                aclosing(components.input_processor),
+            ):
                 await self._meet_private_encoders(components)
                 self._components = components
                 on_ready()
@@ -106,9 +109,11 @@ class AsyncEngine:
     async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Reply, None]:
         """Closing the stream, at any point, frees all that the request holds."""
         components = self._accept(request)
-        with self.observer.request(request) as timeline, self._limiter.enter(request):
+        with self.observer.request(request) as timeline, ExitStack() as held:
+            components.input_processor.check(request)
+            held.enter_context(self._limiter.enter(request))
             with timeline.preparing():
-                generation = await components.input_processor.prepare(request)
+                generation = await components.input_processor.prepare(request, request_id)
             if not self.alive:
                 raise UnavailableError("The server has stopped.")
             log.debug("Queued.", extra={"request_id": request_id})
@@ -133,6 +138,7 @@ class AsyncEngine:
         components = self._started()
         model, digest = components.model, components.model.checkpoint.digest()
         encoder = components.encoders and components.encoders.fingerprint
+        parts = components.pipeline.build, encoder or "", components.input_processor.digest
         return ModelInfo(
             names=self._names,
             family=model.spec.family,
@@ -140,7 +146,7 @@ class AsyncEngine:
             max_model_len=model.max_length,
             vocab_size=model.spec.vocab_size,
             media_kinds=model.spec.media_kinds,
-            fingerprint=fingerprint(digest, model.dtype, components.pipeline.build, encoder or ""),
+            fingerprint=fingerprint(digest, model.dtype, *parts),
             checkpoint_digest=digest,
         )
 

@@ -1,24 +1,41 @@
 """Everything that happens to a request before the scheduler sees it."""
 
 import asyncio
+import json
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from decoder_service.engine.request import MediaInput
 from decoder_service.models.served import ServedModel
 from decoder_service.output.generation import Generation
-from decoder_service.preprocess.grammar import GrammarCompiler
+from decoder_service.preprocess.constraints.compiler import GrammarCompiler
+from decoder_service.preprocess.jobs import Job, JobRunner
 from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.preprocess.options import OptionResolver, ResolvedOptions
 from decoder_service.preprocess.placement import Prompt
 from decoder_service.preprocess.prompt import PromptBuilder, find_chat_template
+from decoder_service.preprocess.ranges import check_token_ids
+from decoder_service.preprocess.shared_options import SharedOptionBuilder, SharedOptions
 from decoder_service.scheduler.sequence import Sequence
 from decoder_service.tokenizer.text import TextTokenizer, load_tokenizer
+from shared.model.fingerprint import fingerprint
 from splitserve.protocol.records import Request
 from splitserve.settings import DecoderSettings
 
+_MOST_TOKENS_COUNTED = 2**20  # or the context, if that is longer
+
+
+class _Call:
+    """The prompts of one list. They take turns, and so weigh on others as one request does."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self.options: SharedOptions | None = None
+
 
 class InputProcessor:
-    """Rendering, tokenizing and compiling run on threads, so that no stream waits for them."""
+    """Rendering, tokenizing and compiling run aside, so that no stream waits for them."""
 
     def __init__(
         self, settings: DecoderSettings, model: ServedModel, media_inputs: MediaProcessor
@@ -26,35 +43,57 @@ class InputProcessor:
         """Blocks for seconds, most of them spent importing transformers."""
         loaded = load_tokenizer(model.checkpoint.folder)
         template = find_chat_template(settings.chat_template, model, loaded)
-        grammars = GrammarCompiler(loaded, model.spec.vocab_size, model.eos_tokens)
         self.tokenizer = TextTokenizer(loaded)
+        facts = template, loaded.special_tokens_map, model.generation_config, model.eos_tokens
+        # Of all that shapes an answer, beside the weights and the code.
+        self.digest = fingerprint(self.tokenizer.digest, json.dumps(facts, sort_keys=True))
         self._media = media_inputs
+        self._jobs, self._grammars = JobRunner(), GrammarCompiler()
         self._prompts = PromptBuilder(model, self.tokenizer, template, loaded.special_tokens_map)
-        self._rules = OptionResolver(settings, model, self.tokenizer, grammars)
+        self._shared = SharedOptionBuilder(settings, model, self.tokenizer)
+        self._resolver = OptionResolver(settings, model)
+        self._calls: WeakValueDictionary[tuple[str, int], _Call] = WeakValueDictionary()
+        self._context, self._vocab_size = model.max_length, model.spec.vocab_size
         self._max_unread = settings.max_unread_tokens
-        self._digest = model.checkpoint.digest()
+        self._weights_digest = model.checkpoint.digest()
+
+    async def aclose(self) -> None:
+        await self._grammars.close()
 
     async def prompt(self, request: Request) -> Prompt:
+        """It may be longer than the context, so that a caller can see by how much."""
+        limit = max(self._context, _MOST_TOKENS_COUNTED)
+        self._prompts.check_turns(request, limit)
         media_inputs = await self._media.of(request)
-        return await asyncio.to_thread(self._prompts.build, request, media_inputs)
+        return await self._jobs.run(self._prompts.build(request, media_inputs, limit))
 
-    async def prepare(self, request: Request) -> Generation:
+    def check(self, request: Request) -> None:
+        """What can be refused without reading the request through."""
+        self._prompts.check_turns(request, self._context)
+
+    async def prepare(self, request: Request, request_id: str) -> Generation:
+        """Cancelling this ends the work. A list's prompts have one id and one `Sampling` object."""
+        call = self._calls.setdefault((request_id, id(request.sampling)), _Call())
         media_inputs = await self._media.of(request)
+        constraint, grammar = request.sampling.structured_outputs, None
+        async with call.turn:
+            if constraint is not None and call.options is None:
+                self._shared.check_constraint(constraint)
+                grammar = await self._grammars.compile(constraint)
+            return await self._jobs.run(self._generation(request, media_inputs, call, grammar))
 
-        def build() -> Generation:
-            prompt = self._prompts.build(request, media_inputs)
-            options = self._rules.resolve(request, len(prompt.tokens))
-            sequences = _sequences(request, prompt, options)
-            return Generation(
-                sequences,
-                media_inputs,
-                options.output,
-                self.tokenizer,
-                self._max_unread,
-                self._digest,
-            )
-
-        return await asyncio.to_thread(build)
+    def _generation(
+        self, request: Request, media: list[MediaInput], call: _Call, grammar: str | None
+    ) -> Job[Generation]:
+        prompt = yield from self._prompts.build(request, media, self._context)
+        # A tokenizer may know more tokens than its model, as Gemma 3's does.
+        check_token_ids("the prompt", prompt.tokens, self._vocab_size)
+        call.options = call.options or (yield from self._shared.build(request.sampling, grammar))
+        options = self._resolver.resolve(request, len(prompt.tokens), call.options)
+        sequences = _sequences(request, prompt, options)
+        return Generation(
+            sequences, media, options.output, self.tokenizer, self._max_unread, self._weights_digest
+        )
 
 
 def _sequences(request: Request, prompt: Prompt, options: ResolvedOptions) -> list[Sequence]:

@@ -1,16 +1,19 @@
 """From a request's messages, and its media's layouts, to token ids."""
 
+import re
 import secrets
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from decoder_service.engine.request import MediaInput
 from decoder_service.models.families import FAMILIES
 from decoder_service.models.served import ServedModel
+from decoder_service.preprocess.jobs import Job
 from decoder_service.preprocess.placement import Prompt, place_rows
 from decoder_service.tokenizer.text import TextTokenizer
-from splitserve.protocol.errors import InvalidRequestError, StartupError
+from splitserve.protocol.errors import ContextLengthError, InvalidRequestError, StartupError
 from splitserve.protocol.records import Message, Request
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -26,6 +29,14 @@ _RESERVED = {
     "return_assistant_tokens_mask",
     "tools",
 }
+_CLOCK = "strftime_now"
+_CLOCK_CALL = re.compile(rf"""{_CLOCK}\(\s*(["'])(.*?)\1\s*\)""")
+
+# A prompt within both takes a few milliseconds to build.
+_SLICE_CHARACTERS = 2**14
+_FEW_TURNS = 64
+_CHARACTERS_PER_TOKEN = 6  # more than in most text
+_CUT_TOKENS = 128  # more than a cut adds, even through a control token or an escape
 
 
 def find_chat_template(choice: str | None, model: ServedModel, tokenizer: Any) -> str | None:
@@ -56,29 +67,38 @@ class PromptBuilder:
         self._template = template
         self._special_tokens = special_tokens
         self._multimodal = bool(model.spec.media_kinds)
-        self._vocab_size = model.spec.vocab_size
         self._max_model_len = model.max_length
+        self._turn_tokens = self._measure_turn()
 
-    def build(self, request: Request, media_inputs: Sequence[MediaInput]) -> Prompt:
+    def check_turns(self, request: Request, limit: int) -> None:
+        """Refuses, in constant time, a conversation that would be too long even with no words."""
+        turns = len(request.messages)
+        if turns > _FEW_TURNS and turns * self._turn_tokens > limit:
+            raise self._too_long(f"{turns} messages", limit)
+
+    def build(
+        self, request: Request, media_inputs: Sequence[MediaInput], limit: int
+    ) -> Job[Prompt]:
+        """It may refuse a prompt of over `limit` tokens, where that is cheaper than building it."""
         forms = [request.messages, request.prompt is not None, request.prompt_token_ids]
         if sum(map(bool, forms)) != 1:
             raise InvalidRequestError("Give exactly one of messages, prompt and prompt_token_ids.")
         if request.messages:
-            return self._chat(request, media_inputs)
-        if request.prompt is not None:
-            self._check_size(len(request.prompt))
-            return Prompt(tuple(self._tokenizer.encode(request.prompt, add_special_tokens=True)))
-        for token in request.prompt_token_ids:
-            if not 0 <= token < self._vocab_size:
-                raise InvalidRequestError(
-                    f"The prompt's token id {token} is not between 0 and {self._vocab_size - 1}."
-                )
-        return Prompt(request.prompt_token_ids)
+            return (yield from self._chat(request, media_inputs, limit))
+        if request.prompt is None:
+            return Prompt(request.prompt_token_ids)
+        self._check_size(len(request.prompt))
+        tokens = yield from self._encode(request.prompt, limit, add_special_tokens=True)
+        return Prompt(tuple(tokens))
 
-    def _chat(self, request: Request, media_inputs: Sequence[MediaInput]) -> Prompt:
+    def _chat(
+        self, request: Request, media_inputs: Sequence[MediaInput], limit: int
+    ) -> Job[Prompt]:
         parts = [part for message in request.messages for part in message.parts]
         size = sum(len(part) for part in parts if isinstance(part, str))
         self._check_size(size + len(request.messages))
+        if size > _SLICE_CHARACTERS or max(len(parts), len(request.messages)) > _FEW_TURNS:
+            yield
 
         # An item that the template does not know goes in as text that no user can guess.
         stand_in = str(secrets.randbits(128))
@@ -99,8 +119,34 @@ class PromptBuilder:
         # As transformers does: a processor adds the start token unless the template wrote it.
         start = self._special_tokens.get("bos_token")
         add_start = self._multimodal and not (start and text.startswith(start))
-        tokens = self._tokenizer.encode(text, add_special_tokens=add_start)
+        tokens = yield from self._encode(text, limit, add_special_tokens=add_start)
         return place_rows(tokens, media_inputs, self._tokenizer)
+
+    def _encode(self, text: str, limit: int, *, add_special_tokens: bool) -> Job[list[int]]:
+        """A text that looks too long is first counted in slices, and only up to the limit."""
+        if len(text) > max(_SLICE_CHARACTERS, _CHARACTERS_PER_TOKEN * limit):
+            counted = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                yield
+                piece = text[start : start + _SLICE_CHARACTERS]
+                counted += max(len(self._tokenizer.encode(piece)) - _CUT_TOKENS, 0)
+                if counted > limit:
+                    raise self._too_long(f"{len(text)} characters", limit)
+        if len(text) > _SLICE_CHARACTERS:
+            yield
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _measure_turn(self) -> int:
+        """The tokens that the template writes around a message, at least 1."""
+
+        def length(*roles: str) -> int:
+            request = Request(messages=tuple(Message(role, ("",)) for role in roles))
+            return len(self._tokenizer.encode(self._render(request, iter(()))))
+
+        try:
+            return max((length("user", "assistant", "user") - length("user")) // 2 - 1, 1)
+        except InvalidRequestError:
+            return 1
 
     def _render(self, request: Request, media: Iterator[dict[str, str]]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -116,14 +162,17 @@ class PromptBuilder:
             raise InvalidRequestError(
                 "continue_final_message and add_generation_prompt cannot both be true."
             )
+        template, variables = self._template, dict(request.chat_template_kwargs)
+        if _CLOCK in variables:
+            template = _stop_clock(template, variables.pop(_CLOCK))
         conversation = [self._turn(*entry, media) for entry in enumerate(request.messages)]
         try:
             texts, _ = render_jinja_template(  # type: ignore[str-unpack]  # it returns a pair
                 conversations=[conversation],
-                chat_template=self._template,
+                chat_template=template,
                 continue_final_message=continues,
                 add_generation_prompt=not continues if starts is None else starts,
-                **self._escape(request.chat_template_kwargs) | self._special_tokens,
+                **self._escape(variables) | self._special_tokens,
             )
         except Exception as error:  # a template is a program, and may raise anything
             cause = str(error).partition("\n")[0][:300]
@@ -159,7 +208,26 @@ class PromptBuilder:
     def _check_size(self, characters: int) -> None:
         """Refuses, without the cost of tokenizing it, a text that no tokenization could fit."""
         if characters > self._max_model_len * self._tokenizer.longest_token:
-            raise InvalidRequestError(
-                f"The prompt's {characters} characters cannot fit in the context of "
-                f"{self._max_model_len} tokens (--max-model-len); shorten it."
-            )
+            raise self._too_long(f"{characters} characters", self._max_model_len)
+
+    def _too_long(self, size: str, limit: int) -> ContextLengthError:
+        room = f"the context of {limit} tokens (--max-model-len)"
+        if limit != self._max_model_len:
+            room = f"the {limit} tokens that can be counted at once"
+        return ContextLengthError(f"The prompt's {size} cannot fit in {room}; shorten it.")
+
+
+def _stop_clock(template: str, moment: Any) -> str:
+    """The template, with what it would read from the clock at `moment` written in."""
+    try:
+        now = datetime.fromisoformat(moment)
+    except (TypeError, ValueError):
+        raise InvalidRequestError(
+            f"chat_template_kwargs.{_CLOCK} must be a date or time such as '2025-01-31T09:30'."
+        ) from None
+    stopped = _CLOCK_CALL.sub(lambda call: call[1] + now.strftime(call[2]) + call[1], template)
+    if f"{_CLOCK}(" in stopped:
+        raise InvalidRequestError(
+            f"chat_template_kwargs.{_CLOCK} cannot fix a date whose format the template computes."
+        )
+    return stopped

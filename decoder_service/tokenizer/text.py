@@ -4,9 +4,11 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from blake3 import blake3
 from tokenizers import AddedToken, Tokenizer
 
 from splitserve.protocol.errors import StartupError
@@ -37,10 +39,7 @@ class TextTokenizer:
         controls = [token for token in added.values() if token.special]
         self._control_ids = {t.content: token_id for token_id, t in added.items() if t.special}
         self._controls = re.compile(f"({_any_of(map(_as_tokenizer_matches, controls))})")
-        # A token's beginning is marked too where it ends the text, as the next part may finish it.
-        unfinished = {t.content[:n] for t in controls for n in range(1, len(t.content))}
-        whole = _any_of(re.escape(token.content) for token in controls)
-        self._typed = re.compile(rf"(?={whole}|(?:{_any_of(map(re.escape, unfinished))})\s*\Z).")
+        self._typed = re.compile(_typed_controls([token.content for token in controls]))
         self._mark = _nonce()
 
         # All stretches go through in one call, around a stand-in for the control tokens. A stretch
@@ -58,6 +57,7 @@ class TextTokenizer:
         decode = _piece_decoder(json.loads(description)["decoder"])
         self._bytes = {token_id: decode(piece) for piece, token_id in pieces.items()}
         self._bytes.update((token_id, token.content.encode()) for token_id, token in added.items())
+        self.digest = blake3(description.encode()).hexdigest()
         self.control_ids = frozenset(self._control_ids.values())
         self.longest_token = max(map(len, self._bytes.values()))
 
@@ -68,14 +68,18 @@ class TextTokenizer:
         return self._typed.sub(lambda match: match[0] + self._mark, text)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        parts = self._controls.split(text)
-        stretches = (stretch.replace(self._mark, "") for stretch in parts[::2])
-        controls = (self._control_ids[token.strip()] for token in parts[1::2])
+        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_all(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        split = [self._controls.split(text) for text in texts]
+        joined = [self._cut.join(parts[::2]).replace(self._mark, "") for parts in split]
+        controls = (self._control_ids[token.strip()] for parts in split for token in parts[1::2])
         # Of the tokenizer's methods, only those for batches release the GIL.
-        [encoding] = self._backend.encode_batch_fast(
-            [self._cut.join(stretches)], add_special_tokens=add_special_tokens
-        )
-        return [next(controls) if token == self._cut_id else token for token in encoding.ids]
+        encodings = self._backend.encode_batch_fast(joined, add_special_tokens=add_special_tokens)
+        return [
+            [next(controls) if token == self._cut_id else token for token in encoding.ids]
+            for encoding in encodings
+        ]
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids that only pad the model's vocabulary."""
@@ -92,6 +96,25 @@ def _nonce() -> str:
 
 def _any_of(patterns: Iterable[str]) -> str:
     return "|".join(sorted(patterns, key=len, reverse=True)) or "(?!)"
+
+
+def _typed_controls(tokens: list[str]) -> str:
+    """Matches the first character of a token, or of a token's beginning that ends the text.
+
+    The next part might finish that one. The pattern is a trie, since a search holds the GIL.
+    """
+
+    def branches(words: list[str], form: str) -> list[str]:
+        groups = groupby(sorted(words), key=lambda word: word[0])
+        return [
+            form.format(re.escape(first), rest([word[1:] for word in group]))
+            for first, group in groups
+        ]
+
+    def rest(words: list[str]) -> str:
+        return "" if "" in words else _any_of([*branches(words, "{}(?:{})"), r"\s*\Z"])
+
+    return _any_of(branches(tokens, "{}(?={})"))
 
 
 def _as_tokenizer_matches(token: AddedToken) -> str:

@@ -1,0 +1,128 @@
+"""Compiles constraints in helper processes, since llguidance can crash, or run for minutes."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+from collections import OrderedDict
+from contextlib import suppress
+
+from msgspec import json
+
+from decoder_service.preprocess.constraints.helper import Outcome
+from splitserve.protocol.errors import InvalidRequestError, UnavailableError
+from splitserve.protocol.records import StructuredOutputs
+from splitserve.settings import MIB
+
+CPU_SECONDS = 3.0
+MEMORY_BYTES = 224 * MIB
+# Most constraints take a millisecond. They have a helper of their own, and wait for no costly one.
+_QUICK_CPU_SECONDS = 0.2
+_QUICK_MEMORY_BYTES = 64 * MIB
+_QUICK_SOURCE_BYTES = 2**15
+_COSTLY_GRAMMARS_KEPT = 8
+_ANSWER_TIMEOUT_S = 120.0  # for a helper that gets no CPU time
+
+_CAUSES = {
+    signal.SIGPROF: f"compiling it takes more than {CPU_SECONDS:g} s of CPU time; simplify it",
+    signal.SIGABRT: f"compiling it takes more than {MEMORY_BYTES // MIB} MiB; simplify it",
+    signal.SIGSEGV: "it nests too deeply, counting the definitions that `$ref` leads to",
+}
+
+
+class GrammarCompiler:
+    """Its helpers start at first use."""
+
+    def __init__(self) -> None:
+        self._quick = _Helper(_QUICK_CPU_SECONDS, _QUICK_MEMORY_BYTES)
+        self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
+        self._costly: OrderedDict[bytes, Outcome] = OrderedDict()  # a batch repeats its schema
+
+    async def compile(self, constraint: StructuredOutputs) -> str:
+        """The grammar in llguidance's form. Cancelling this ends the work on it."""
+        field, source = _field(constraint), json.encode(constraint)
+        outcome = self._costly.get(source)
+        if outcome is None and len(source) <= _QUICK_SOURCE_BYTES:
+            async with self._quick.turn:
+                with suppress(_HelperDiedError):
+                    outcome = await self._quick.compile(source)
+        if outcome is None:
+            async with self._patient.turn:
+                outcome = self._costly.get(source) or await self._compile_costly(source)
+        if outcome.refusal:
+            raise InvalidRequestError(
+                f"structured_outputs.{field} cannot be used: {outcome.refusal}."
+            )
+        return outcome.grammar
+
+    async def close(self) -> None:
+        await self._quick.stop()
+        await self._patient.stop()
+
+    async def _compile_costly(self, source: bytes) -> Outcome:
+        try:
+            outcome = self._costly[source] = await self._patient.compile(source)
+        except _HelperDiedError as death:
+            if death.signal not in _CAUSES:
+                raise UnavailableError("The grammar compiler was lost; try again.") from None
+            return Outcome(refusal=_CAUSES[signal.Signals(death.signal)])
+        finally:
+            await self._patient.stop()  # it would keep the memory
+        if len(self._costly) > _COSTLY_GRAMMARS_KEPT:
+            self._costly.popitem(last=False)
+        return outcome
+
+
+class _HelperDiedError(Exception):
+    def __init__(self, signal: int = 0) -> None:
+        self.signal = signal
+
+
+class _Helper:
+    def __init__(self, cpu_seconds: float, memory_bytes: int) -> None:
+        self.turn = asyncio.Lock()
+        self._caps = str(cpu_seconds), str(memory_bytes)
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def compile(self, source: bytes) -> Outcome:
+        try:
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                return await self._exchange(source)
+        except BaseException as error:
+            await self.stop()
+            if isinstance(error, OSError):  # a timeout is one too
+                raise _HelperDiedError from error
+            raise
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+    async def _exchange(self, source: bytes) -> Outcome:
+        process = self._process = self._process or await asyncio.create_subprocess_exec(
+            # -P, or a folder named `shared` where the user stands would be imported as ours.
+            *(sys.executable, "-P", "-m", Outcome.__module__, *self._caps),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # Rust's last words may quote the caller's schema
+            limit=MEMORY_BYTES,
+            process_group=0,  # Ctrl-C is for the engine, which drains first
+        )
+        assert process.stdin and process.stdout
+        process.stdin.write(source + b"\n")
+        line = await process.stdout.readline()
+        if not line.endswith(b"\n"):
+            raise _HelperDiedError(-await process.wait())
+        return json.decode(line, type=Outcome)
+
+
+def _field(constraint: StructuredOutputs) -> str:
+    fields = [f for f in constraint.__struct_fields__ if getattr(constraint, f) not in (None, ())]
+    if len(fields) != 1:
+        raise InvalidRequestError(
+            "structured_outputs cannot be used: set exactly one of json_schema, regex and choice."
+        )
+    return fields[0]
