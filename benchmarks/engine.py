@@ -62,9 +62,13 @@ class Counts(NamedTuple):
 async def measure(server: Service, stream: Stream, streams: int, seconds: float) -> Counts:
     """Over some seconds, after all streams have begun and before any has ended."""
     messages = [0] * streams
+    opening = asyncio.Semaphore(32)  # gRPC may cancel a larger burst on a server that is behind
 
     async def read(index: int) -> None:
-        async for count in stream(server):
+        reads = stream(server)
+        async with opening:
+            await anext(reads)
+        async for count in reads:
             messages[index] += count
 
     async def counts() -> Counts:
