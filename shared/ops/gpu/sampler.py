@@ -108,7 +108,7 @@ def adjust(
     width: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    options: tl.tensor,
+    option_table: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     counts: tl.tensor,
@@ -120,7 +120,7 @@ def adjust(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot, length = tl.load(slots + row).to(tl.int64), tl.load(lengths + row)
-    x, own = logits + row * logits_stride, options + slot * _OPTION_COUNT
+    x, own = logits + row * logits_stride, option_table + slot * _OPTION_COUNT
     text, address = tokens + slot * positions, tl.load(own + _RULES)
     rules = address.to(tl.pointer_type(tl.int32))
 
@@ -252,7 +252,7 @@ def truncate(
     width: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    options: tl.tensor,
+    option_table: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     counts: tl.tensor,
@@ -261,7 +261,7 @@ def truncate(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    x, own = logits + row * logits_stride, options + tl.load(slots + row) * _OPTION_COUNT
+    x, own = logits + row * logits_stride, option_table + tl.load(slots + row) * _OPTION_COUNT
     temperature = _float(own + _TEMPERATURE).to(tl.float32)
     if temperature == 0:
         return
@@ -329,7 +329,7 @@ def draw(
     width: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    options: tl.tensor,
+    option_table: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     counts: tl.tensor,
@@ -341,7 +341,7 @@ def draw(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot, length = tl.load(slots + row).to(tl.int64), tl.load(lengths + row)
-    x, own = logits + row * logits_stride, options + slot * _OPTION_COUNT
+    x, own = logits + row * logits_stride, option_table + slot * _OPTION_COUNT
     top, token = _highest(x, width, BLOCK), tl.full((), 0, tl.int32)
     if tl.abs(top) < float("inf"):
         if _float(own + _TEMPERATURE) > 0:
