@@ -6,6 +6,7 @@ import random
 
 from msgspec.structs import replace
 
+from splitserve import StructuredOutputs, join_replies
 from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
 
@@ -44,8 +45,8 @@ def name_of(configuration):
     return ",".join(f"{setting}={value}" for setting, value in configuration.items())
 
 
-def prompts(detail, media=picture):
-    """Lists of parts. Some share an opening, and some differ only in their picture."""
+def prompts(detail, media=picture, opening=SHARED_OPENING):
+    """Some share an opening, and some differ only in their picture."""
     rng = random.Random(0)
     for index in range(PROMPTS):
         text = "Write a story about " + " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
@@ -54,7 +55,7 @@ def prompts(detail, media=picture):
         elif index == 17:
             parts = [media(0), "Compare it with this one.", media(1)]
         else:
-            parts = [SHARED_OPENING * (index % 2) + text]
+            parts = [opening * (index % 2) + text]
         request = chat(*parts, detail=detail, max_tokens=ANSWER_TOKENS)
         yield replace(request, return_digests=True)
 
@@ -70,10 +71,18 @@ def variants(request, greedy, seed):
         "min_tokens": {"min_tokens": 6, "stop_token_ids": greedy.token_ids[:3][-1:]},
         "seeded": {"temperature": 1.0, "top_p": 0.95, "seed": seed},
     }
+    if seed % 4 == 1:
+        grammar = StructuredOutputs(regex="( [a-z]{1,5}[0-9])+")
+        options["grammar"] = {"structured_outputs": grammar, "temperature": 1.0, "seed": seed}
+        options["choices"] = {"n": 3, "temperature": 1.0, "top_k": 40, "seed": seed}
     return {
         name: replace(request, sampling=replace(request.sampling, **changes))
         for name, changes in options.items()
     }
+
+
+async def _choices(engine, request):
+    return join_replies([reply async for reply in engine.generate(request, "test")])
 
 
 class Matrix:
@@ -81,7 +90,8 @@ class Matrix:
 
     def __init__(self, model, requests, **settings):
         self.model, self.settings = model, {"max_model_len": CONTEXT} | settings
-        self.requests, self.alone = {}, {}  # by (prompt's index, option's name)
+        # By (prompt's index, option's name). `alone` has the first choice, and `choices` all.
+        self.requests, self.alone, self.choices = {}, {}, {}
         asyncio.run(self._answer_alone(requests))
 
     async def _answer_alone(self, requests):
@@ -90,13 +100,16 @@ class Matrix:
                 greedy = await answer(engine, request)
                 for name, variant in variants(request, greedy, seed=index).items():
                     self.requests[index, name] = variant
-                    same = name == "greedy"
-                    self.alone[index, name] = greedy if same else await answer(engine, variant)
+                    choices = [greedy] if name == "greedy" else await _choices(engine, variant)
+                    self.alone[index, name], self.choices[index, name] = choices[0], choices
 
     def check(self, configuration):
         asyncio.run(self._check(configuration))
 
     async def _check(self, configuration):
+        scarce = configuration["kv_cache_tokens"] == CONTEXT
+        if scarce:
+            configuration = configuration | {"kv_cache_tokens": self.settings["max_model_len"]}
         keys = list(self.requests)
         random.Random(name_of(configuration)).shuffle(keys)
         # Two waves, so that the second finds the first one's prefixes.
@@ -104,11 +117,15 @@ class Matrix:
         async with running_engine(self.model, **self.settings | configuration) as engine:
             crowd = []
             for wave in waves:
-                crowd += await asyncio.gather(*(answer(engine, self.requests[k]) for k in wave))
+                crowd += await asyncio.gather(*(_choices(engine, self.requests[k]) for k in wave))
             preemptions = engine.status().preemptions
 
-        different = [k for k, r in zip(keys, crowd, strict=True) if bits(r) != bits(self.alone[k])]
+        different = [
+            key
+            for key, choices in zip(keys, crowd, strict=True)
+            if list(map(bits, choices)) != list(map(bits, self.choices[key]))
+        ]
         assert not different, f"{len(different)} of {len(keys)} answers differ: {different[:5]}"
-        assert (preemptions > 0) == (configuration["kv_cache_tokens"] == CONTEXT), preemptions
-        hits = any(reply.usage.cached_tokens for reply in crowd)
+        assert (preemptions > 0) == scarce, preemptions
+        hits = any(reply.usage.cached_tokens for reply, *_ in crowd)
         assert hits == configuration.get("prefix_cache", True)

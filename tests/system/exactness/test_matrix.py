@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.engines import REAL_MODEL, bits, encoder_service
@@ -39,6 +41,11 @@ def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(matrix, configuratio
 def test_each_option_changes_tokens(matrix, option, without):
     alone = matrix.alone
     assert any(alone[i, option].token_ids != alone[i, without].token_ids for i in range(PROMPTS))
+
+
+def test_a_grammar_binds_and_choices_differ(matrix):
+    assert re.fullmatch("( [a-z]{1,5}[0-9])+( [a-z]*)?", matrix.alone[1, "grammar"].text)
+    assert len({choice.token_ids for choice in matrix.choices[1, "choices"]}) == 3
 
 
 def test_logprobs_change_what_is_reported_and_not_the_tokens(matrix):
