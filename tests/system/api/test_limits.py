@@ -83,8 +83,11 @@ def test_a_list_of_prompts_that_could_never_fit_the_queue_is_not_told_to_retry(s
     assert "--max-queued-requests" in refusal(strict.http.post(COMPLETIONS, json=body | {"n": 3}))
 
 
-def test_a_prompt_past_the_context_is_told_the_flag(http):
-    assert "--max-model-len" in refusal(http.post(COMPLETIONS, json={"prompt": [5] * 5000}))
+@pytest.mark.parametrize("body", [{"prompt": [5] * 5000}, {"prompt": "Hi", "max_tokens": 5000}])
+def test_a_request_past_the_context_is_told_the_flag_and_openais_code(http, body):
+    answer = http.post(COMPLETIONS, json=body)
+    assert "--max-model-len" in refusal(answer)
+    assert answer.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_pixels_are_counted_before_decoding(strict):
