@@ -31,7 +31,7 @@ _STAGING_BYTES = 8 << 20
 class Driver(Protocol):
     """The calls that copying needs from a device. All tensors are flat bytes."""
 
-    def register(self, address: int, size: int, read_only: bool) -> None:
+    def register(self, address: int, size: int) -> None:
         """Pin host memory, or raise OSError."""
 
     def unregister(self, address: int) -> None: ...
@@ -70,7 +70,7 @@ class Copier:
         pin = range(start, start + mapping.nbytes)
         with self._mutex:
             try:
-                self._driver.register(start, len(pin), mapping.readonly)
+                self._driver.register(start, len(pin))
             except OSError as error:
                 log.warning("The region cannot be pinned, so its copies are staged: %s", error)
             else:

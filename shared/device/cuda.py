@@ -23,7 +23,7 @@ from splitserve.protocol.errors import StartupError
 CONTEXT_BYTES = 640 << 20
 
 _OLDEST = (8, 0)
-_PORTABLE, _READ_ONLY = 0x01, 0x08  # CU_MEMHOSTREGISTER_*
+_PORTABLE = 0x01  # CU_MEMHOSTREGISTER_PORTABLE
 
 
 class CudaDriver:
@@ -36,8 +36,8 @@ class CudaDriver:
         # which torch raises at the next kernel launch and offers no call to clear.
         self._library = ctypes.CDLL("libcuda.so.1")
 
-    def register(self, address: int, size: int, read_only: bool) -> None:
-        flags = ctypes.c_uint(_PORTABLE | (_READ_ONLY if read_only else 0))
+    def register(self, address: int, size: int) -> None:
+        flags = ctypes.c_uint(_PORTABLE)
         self._call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), flags)
 
     def unregister(self, address: int) -> None:

@@ -39,6 +39,12 @@ def test_each_rank_is_where_it_was_put(client, device_name):
     assert [worker.device for worker in client.status().workers] == places
 
 
+def test_each_rank_runs_on_graphs_and_has_tried_tiles(client, device_name):
+    for worker in client.status().workers:
+        kept = {result.subject: result.kept for result in worker.autotune}
+        assert (kept.get("steps") == "graphs" and len(kept) > 1) == (device_name != "cpu"), kept
+
+
 @pytest.mark.parametrize("level", [1, 2])
 def test_sleep_frees_the_device_and_the_wake_brings_the_same_bits(client, device_name, level):
     place, before = resolve(device_name), probe(client)

@@ -41,7 +41,7 @@ class LateDriver:
         self.pinned, self.staging_buffers, self.batches = {}, [], 0
         self._can_pin, self._queued_computing = can_pin, queued_computing
 
-    def register(self, address, size, read_only):
+    def register(self, address, size):
         if not self._can_pin:
             raise OSError("this platform pins nothing")
         self.pinned[address] = size
