@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import AsyncExitStack, ExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from itertools import chain
 from typing import Literal, NoReturn
 
@@ -109,11 +109,15 @@ class AsyncEngine:
     async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Reply, None]:
         """Closing the stream, at any point, frees all that the request holds."""
         components = self._accept(request)
-        with self.observer.request(request) as timeline, ExitStack() as held:
-            components.input_processor.check(request)
+        processor = components.input_processor
+        async with AsyncExitStack() as held:
+            timeline = held.enter_context(self.observer.request(request))
+            processor.check(request)
             held.enter_context(self._limiter.enter(request))
             with timeline.preparing():
-                generation = await components.input_processor.prepare(request, request_id)
+                generation, token_options = await processor.prepare(request, request_id)
+                if token_options is not None:
+                    await held.enter_async_context(components.pipeline.registered(token_options))
             if not self.alive:
                 raise UnavailableError("The server has stopped.")
             log.debug("Queued.", extra={"request_id": request_id})

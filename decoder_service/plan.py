@@ -3,8 +3,17 @@
 from msgspec import Struct
 
 
+class TokenOptions(Struct, frozen=True, kw_only=True):
+    """The sampling options that name tokens. They may be large, so plans hold only their key."""
+
+    key: bytes  # a digest of the rest
+    rules: tuple[bytes, ...] = ()  # the arrays of the kernels' `TokenRules`, if there are any
+    grammar: str | None = None  # in llguidance's form; once complete, it allows only an end token
+    slow_to_build: bool = False  # a step would have to wait for its grammar
+
+
 class SamplerSpec(Struct, frozen=True, kw_only=True):
-    """One sequence's sampling options: checked, with defaults filled in and words tokenized."""
+    """One sequence's sampling options: checked, and with defaults filled in."""
 
     seed: int = 0  # signed 64 bits
     choice: int = 0
@@ -16,11 +25,9 @@ class SamplerSpec(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # these two count the prompt as well
     no_repeat_ngram_size: int = 0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences that the answer must not contain
     min_tokens: int = 0
-    end_tokens: tuple[int, ...] = ()  # forbidden until there are `min_tokens`
-    grammar: str | None = None  # in llguidance's form; once complete, it allows only an end token
+    token_options: bytes = b""  # the key of its `TokenOptions`, if it has any
+    call: int = 0  # the sequences of one call share their time for grammar masks
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     digests: bool = False

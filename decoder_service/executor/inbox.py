@@ -1,9 +1,9 @@
 """Collects the ranks' reports, one from each rank at a time."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 
-from decoder_service.worker.messages import Acknowledged, Failed, Report
+from decoder_service.worker.messages import Acknowledged, Failed, Registered, Report
 
 _CAUSE_WAIT_S = 0.5  # a rank's peers may notice its death before the engine does
 
@@ -25,6 +25,8 @@ class Inbox:
         self.steps = _ReportQueues(ranks)  # and the start
         self.answers = _ReportQueues(ranks)  # apart, since these are awaited while steps are
         self.answers_owed = 0
+        self.builds_owed: Counter[bytes] = Counter()  # `Registered` reports, by key
+        self._built = asyncio.Event()
         self.failed = asyncio.Event()
         self.reason = ""
 
@@ -33,6 +35,9 @@ class Inbox:
             asyncio.get_running_loop().call_later(_CAUSE_WAIT_S, self.fail, report.reason)
         elif isinstance(report, Failed):
             self.fail(report.reason)
+        elif isinstance(report, Registered):
+            self.builds_owed -= Counter([report.key])
+            self._built.set()
         else:
             lane = self.answers if isinstance(report, Acknowledged) else self.steps
             lane.reports[rank].append(report)
@@ -41,8 +46,14 @@ class Inbox:
 
     def fail(self, reason: str) -> None:
         self.reason = self.reason or reason  # the first failure causes the others
-        for event in (self.failed, self.steps.changed, self.answers.changed):
+        for event in (self.failed, self._built, self.steps.changed, self.answers.changed):
             event.set()
+
+    async def until_built(self, key: bytes) -> None:
+        """Or until the ranks are lost."""
+        while self.builds_owed[key] and not self.failed.is_set():
+            self._built.clear()
+            await self._built.wait()
 
     async def collect(self, lane: _ReportQueues, timeout_s: float, overdue: str) -> list[Report]:
         """Every rank's oldest report. If this is cancelled, none is lost."""

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 
 from decoder_service.executor.executor import Executor, OnReport
+from decoder_service.tokenizer.grammar import RANK_STACK_BYTES, start_thread
 from decoder_service.worker.messages import Command, Failed, RankConfig, Report
 
 _HALT_TIMEOUT_S = 10.0
@@ -17,17 +18,17 @@ class InprocExecutor(Executor):
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         # A thread cannot be killed. One that hangs is left behind, and must not hold up the exit.
-        self._thread = threading.Thread(target=self._run, name="rank", daemon=True)
+        self._thread: threading.Thread | None = None
 
     async def launch(self) -> None:
-        self._thread.start()
+        self._thread = start_thread("rank", self._run, RANK_STACK_BYTES)
 
     def broadcast(self, command: Command) -> None:
         self._commands.put(command)
 
     async def halt(self) -> None:
         self._commands.put(None)
-        if self._thread.is_alive():
+        if self._thread is not None:
             await asyncio.to_thread(self._thread.join, _HALT_TIMEOUT_S)
 
     def _run(self) -> None:

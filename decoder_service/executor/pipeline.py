@@ -1,23 +1,26 @@
 """Steps in flight: a step completes on every rank, or the pipeline has failed."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import structs
 
 from decoder_service.executor.executor import Executor, OnReport
 from decoder_service.executor.inbox import Inbox, PipelineError
-from decoder_service.plan import Plan, StepResult
+from decoder_service.plan import Plan, StepResult, TokenOptions
 from decoder_service.worker.messages import (
     Acknowledged,
     Done,
     MemoryState,
     RankConfig,
     Ready,
+    Register,
     SetProfiler,
     Step,
+    Unregister,
 )
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import InvalidRequestError, StartupError, UnavailableError
@@ -43,6 +46,9 @@ class Pipeline:
         self._in_flight = 0
         self._held = MemoryState()
         self._asking = asyncio.Lock()
+        self._options: dict[bytes, TokenOptions] = {}
+        self._users: Counter[bytes] = Counter()
+        self._registered: set[bytes] = set()  # the keys that this life of the ranks has been sent
         self.depth = configs[0].depth  # the most steps in flight
         self.kv_pages = 0  # these three are known once it has started
         self.build = ""
@@ -52,7 +58,7 @@ class Pipeline:
         """Return once every rank is awake. If that fails, nothing is left."""
         await self.stop()
         inbox = self._inbox = Inbox(len(self._configs))
-        self._in_flight, self._held = 0, MemoryState()
+        self._in_flight, self._held, self._registered = 0, MemoryState(), set()
         self._executor = self._new_executor(self._configs, inbox.deliver)
         overdue = f"The workers did not start in {START_TIMEOUT_S:g} s; check the model's disk."
         try:
@@ -74,11 +80,34 @@ class Pipeline:
         self.build = ", ".join(sorted({report.build for report in ready}))
         self.workers = tuple(report.status for report in ready)
 
+    @asynccontextmanager
+    async def registered(self, options: TokenOptions) -> AsyncIterator[None]:
+        """Inside it, plans may open sequences with these options, and no step waits for them."""
+        key = options.key
+        self._options[key] = options
+        self._users[key] += 1
+        try:
+            if self.workers:
+                self._register(key)
+                with suppress(TimeoutError):  # the deadline of the first step takes over
+                    await asyncio.wait_for(self._inbox.until_built(key), self._answer_timeout_s)
+            yield
+        finally:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._options[key], self._users[key]
+                if self._executor is not None and key in self._registered:
+                    self._registered.remove(key)
+                    self._executor.broadcast(Unregister(key))
+
     def submit(self, plan: Plan) -> None:
         """Send a step on its way. A failure shows in `result`."""
         if self._executor is None or self._in_flight >= self.depth:
             raise RuntimeError("The pipeline is stopped or full.")
         self._in_flight += 1
+        for new in plan.opens:  # after a restart, so that a crash is laid at this request's door
+            if key := new.sampler.token_options:
+                self._register(key)
         self._executor.broadcast(Step(plan))
 
     async def result(self) -> StepResult:
@@ -87,10 +116,7 @@ class Pipeline:
         reports = await self._inbox.collect(self._inbox.steps, self._step_timeout_s, overdue)
         self._in_flight -= 1
         results = [report.result for report in reports if isinstance(report, Done)]
-        if not results[-1].timings:
-            return results[-1]
-        timings = tuple(timing for result in results for timing in result.timings)
-        return structs.replace(results[-1], timings=timings)
+        return _merged(results)
 
     async def failure(self) -> PipelineError:
         """Wait until a rank is lost, whether or not a step is in flight."""
@@ -146,6 +172,13 @@ class Pipeline:
             raise UnavailableError(f"A worker cannot write its trace: {refusal}")
         return tuple(answer.trace for answer in answers if answer.trace)
 
+    def _register(self, key: bytes) -> None:
+        if self._executor is not None and key not in self._registered:
+            self._registered.add(key)
+            self._executor.broadcast(Register(self._options[key]))
+            if self._options[key].slow_to_build:
+                self._inbox.builds_owed[key] += len(self._configs)
+
     async def _profile(self, command: SetProfiler) -> list[Acknowledged]:
         try:
             return await self._ask(command, self._answer_timeout_s)
@@ -181,6 +214,21 @@ class Pipeline:
         except StartupError as error:
             return str(error)
         return f"The checkpoint in '{folder}' has changed; restore it, or restart the server."
+
+
+def _merged(results: list[StepResult]) -> StepResult:
+    """The last rank's, with every rank's timings and errors.
+
+    A rank that gave up on a grammar went on with another token than its peers.
+    """
+    *others, result = results
+    if errors := {s.slot: s for other in others for s in other.samples if s.error}:
+        samples = tuple(errors.get(sample.slot, sample) for sample in result.samples)
+        result = structs.replace(result, samples=samples)
+    if result.timings:
+        timings = tuple(timing for each in results for timing in each.timings)
+        result = structs.replace(result, timings=timings)
+    return result
 
 
 def _file_stamps(folder: Path) -> dict[str, tuple[int, ...]]:

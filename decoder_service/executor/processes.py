@@ -93,7 +93,7 @@ class ProcessExecutor(Executor):
             # -P, or a folder named `shared` where the user stands would be imported as ours.
             *(sys.executable, "-P", "-m", "decoder_service.worker", str(socket), str(rank)),
             stdin=subprocess.DEVNULL,
-            env=_environment(),
+            env=child_environment(),
             process_group=0,  # Ctrl-C is for the engine, which drains first
         )
         self._processes.append(process)
@@ -135,6 +135,6 @@ class ProcessExecutor(Executor):
             self._directory = None
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
     return inherited | {"OPENBLAS_NUM_THREADS": "1"}  # numpy's pool would only spin

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -9,7 +10,9 @@ from msgspec.structs import replace
 from decoder_service.engine.request import MediaInput
 from decoder_service.models.served import ServedModel
 from decoder_service.output.generation import Generation
+from decoder_service.plan import TokenOptions
 from decoder_service.preprocess.constraints.compiler import GrammarCompiler
+from decoder_service.preprocess.constraints.helper import Outcome
 from decoder_service.preprocess.jobs import Job, JobRunner
 from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.preprocess.options import OptionResolver, ResolvedOptions
@@ -24,6 +27,11 @@ from splitserve.protocol.records import Request
 from splitserve.settings import DecoderSettings
 
 _MOST_TOKENS_COUNTED = 2**20  # or the context, if that is longer
+
+
+class Prepared(NamedTuple):
+    generation: Generation
+    token_options: TokenOptions | None  # the ranks need these before its sequences
 
 
 class _Call:
@@ -71,7 +79,7 @@ class InputProcessor:
         """What can be refused without reading the request through."""
         self._prompts.check_turns(request, self._context)
 
-    async def prepare(self, request: Request, request_id: str) -> Generation:
+    async def prepare(self, request: Request, request_id: str) -> Prepared:
         """Cancelling this ends the work. A list's prompts have one id and one `Sampling` object."""
         call = self._calls.setdefault((request_id, id(request.sampling)), _Call())
         media_inputs = await self._media.of(request)
@@ -83,17 +91,18 @@ class InputProcessor:
             return await self._jobs.run(self._generation(request, media_inputs, call, grammar))
 
     def _generation(
-        self, request: Request, media: list[MediaInput], call: _Call, grammar: str | None
-    ) -> Job[Generation]:
+        self, request: Request, media: list[MediaInput], call: _Call, grammar: Outcome | None
+    ) -> Job[Prepared]:
         prompt = yield from self._prompts.build(request, media, self._context)
         # A tokenizer may know more tokens than its model, as Gemma 3's does.
         check_token_ids("the prompt", prompt.tokens, self._vocab_size)
         call.options = call.options or (yield from self._shared.build(request.sampling, grammar))
         options = self._resolver.resolve(request, len(prompt.tokens), call.options)
         sequences = _sequences(request, prompt, options)
-        return Generation(
+        generation = Generation(
             sequences, media, options.output, self.tokenizer, self._max_unread, self._weights_digest
         )
+        return Prepared(generation, call.options.tokens)
 
 
 def _sequences(request: Request, prompt: Prompt, options: ResolvedOptions) -> list[Sequence]:

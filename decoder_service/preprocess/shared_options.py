@@ -1,12 +1,16 @@
 """The sampling options that are lists or texts. All choices and prompts of a call share them."""
 
 from collections.abc import Iterable
+from itertools import count
 
 from msgspec import Struct
 
 from decoder_service.models.served import ServedModel
+from decoder_service.plan import TokenOptions
+from decoder_service.preprocess.constraints.helper import Outcome
 from decoder_service.preprocess.jobs import Job
 from decoder_service.preprocess.ranges import check_token_ids, within
+from decoder_service.preprocess.token_options import BadWords, pack_token_options
 from decoder_service.tokenizer.text import TextTokenizer
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import Sampling, StructuredOutputs
@@ -14,13 +18,12 @@ from splitserve.settings import DecoderSettings
 
 _SLICE = 128  # words, which take about a millisecond
 _FEW_TOKENS = 1024
+_SLOW_BUILD_S = 0.003  # less is better waited for in a step than by a round trip to the ranks
 
 
 class SharedOptions(Struct, frozen=True, kw_only=True):
-    logit_bias: tuple[tuple[int, float], ...]
-    bad_words: tuple[tuple[int, ...], ...]
-    end_tokens: tuple[int, ...]
-    grammar: str | None
+    call: int  # a number that no other call has
+    tokens: TokenOptions | None
     eos_tokens: frozenset[int]
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
@@ -34,16 +37,17 @@ class SharedOptionBuilder:
         self._tokenizer = tokenizer
         self._eos = frozenset(model.eos_tokens)
         self._vocab_size = model.spec.vocab_size
+        self._calls = count(1)
 
     def check_constraint(self, constraint: StructuredOutputs) -> None:
         texts = (constraint.json_schema or "", constraint.regex or "", *constraint.choice)
         self._check_size("structured_outputs", texts)
 
-    def build(self, sampling: Sampling, grammar: str | None) -> Job[SharedOptions]:
+    def build(self, sampling: Sampling, compiled: Outcome | None) -> Job[SharedOptions]:
         if len(sampling.logit_bias) + len(sampling.stop_token_ids) > _FEW_TOKENS:
             yield
         # A complete grammar allows nothing but the end, so there the end cannot be ignored.
-        eos = frozenset() if sampling.ignore_eos and grammar is None else self._eos
+        eos = frozenset() if sampling.ignore_eos and compiled is None else self._eos
         stop_tokens = frozenset(sampling.stop_token_ids)
         check_token_ids("stop_token_ids", stop_tokens, self._vocab_size)
         check_token_ids("logit_bias", sampling.logit_bias, self._vocab_size)
@@ -51,11 +55,16 @@ class SharedOptionBuilder:
             within("logit_bias", bias, -100.0, 100.0)
         stop_strings = self._stop_strings(sampling.stop)
         bad_words = yield from self._bad_words(sampling.bad_words)
+        tokens = yield from pack_token_options(
+            sampling.logit_bias,
+            eos | stop_tokens if sampling.min_tokens else (),
+            bad_words,
+            grammar=None if compiled is None else compiled.grammar,
+            slow_to_build=compiled is not None and compiled.cpu_seconds > _SLOW_BUILD_S,
+        )
         return SharedOptions(
-            logit_bias=tuple(sorted(sampling.logit_bias.items())),
-            bad_words=tuple(map(tuple, bad_words)),
-            end_tokens=tuple(sorted(eos | stop_tokens)),
-            grammar=grammar,
+            call=next(self._calls),
+            tokens=tokens,
             eos_tokens=eos,
             stop_tokens=stop_tokens,
             stop_strings=stop_strings,
@@ -67,10 +76,10 @@ class SharedOptionBuilder:
         self._check_size("stop", stops)
         return tuple(sorted(set(stops) - {""}))
 
-    def _bad_words(self, words: tuple[str, ...]) -> Job[list[list[int]]]:
+    def _bad_words(self, words: tuple[str, ...]) -> Job[BadWords]:
         """Each word's tokens, with and without a space before it."""
         is_long = self._check_size("bad_words", words) > _FEW_TOKENS
-        spellings: list[list[int]] = []
+        spellings = BadWords()
         for start in range(0, len(words), _SLICE):
             if is_long:
                 yield
@@ -79,7 +88,7 @@ class SharedOptionBuilder:
                 raise InvalidRequestError("bad_words has an empty entry; remove it.")
             for tokens in self._tokenizer.encode_all([*bare, *(f" {word}" for word in bare)]):
                 check_token_ids("bad_words", tokens, self._vocab_size)
-                spellings.append(tokens)
+                spellings.add(tokens)
         return spellings
 
     def _check_size(self, name: str, texts: Iterable[str]) -> int:

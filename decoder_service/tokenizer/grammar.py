@@ -67,8 +67,8 @@ def next_mask(matcher: LLMatcher) -> bytes:
     return bits
 
 
-def start_thread(job: Callable[[], None], stack_bytes: int) -> threading.Thread:
-    thread = threading.Thread(target=job, name="grammar", daemon=True)
+def start_thread(name: str, job: Callable[[], None], stack_bytes: int) -> threading.Thread:
+    thread = threading.Thread(target=job, name=name, daemon=True)
     usual = threading.stack_size(stack_bytes)
     try:
         thread.start()
@@ -100,7 +100,7 @@ def convert_tokenizer(tokenizer_json: str, size: int, eos_tokens: tuple[int, ...
 
 
 class GrammarTokenizer:
-    """The tokenizer, as llguidance wants it. That takes a second, so it waits for first use."""
+    """The tokenizer, as llguidance wants it. Converting holds the GIL for a second or so."""
 
     def __init__(self, folder: Path, size: int, eos_tokens: tuple[int, ...]) -> None:
         self._folder, self.size, self._eos_tokens = folder, size, eos_tokens

@@ -2,13 +2,16 @@
 
 import os
 import queue
+import resource
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 import grpc
 from msgspec import msgpack
 
+from decoder_service.tokenizer.grammar import RANK_STACK_BYTES
 from decoder_service.worker.messages import (
     CHANNEL_OPTIONS,
     METHOD,
@@ -31,6 +34,13 @@ def _listen(stream: Iterator[Command], commands: queue.SimpleQueue[Command | Non
         os._exit(0)  # a rank owns nothing that outlasts it
 
 
+def _raise_stack_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if 0 <= soft < RANK_STACK_BYTES:
+        with suppress(ValueError):  # the hard limit is lower
+            resource.setrlimit(resource.RLIMIT_STACK, (RANK_STACK_BYTES, hard))
+
+
 def main(socket: str, rank: str) -> None:
     # The pipeline's depth bounds both.
     commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -45,6 +55,7 @@ def main(socket: str, rank: str) -> None:
     listener = threading.Thread(target=_listen, args=(stream, commands), daemon=True)
     listener.start()
 
+    _raise_stack_limit()
     heap.begin_loading()
     # torch takes seconds to load, and the listener must already notice if the engine dies.
     from decoder_service.worker.serve import serve

@@ -6,7 +6,7 @@ from msgspec import Struct, convert
 
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
-from decoder_service.plan import Plan, StepResult
+from decoder_service.plan import Plan, StepResult, TokenOptions
 from splitserve.protocol.records import ProfileKind, Trace, WorkerStatus
 from splitserve.settings import DecoderSettings
 
@@ -61,6 +61,18 @@ class Step(Struct, frozen=True, tag=True):
     plan: Plan
 
 
+class Register(Struct, frozen=True, tag=True):
+    """Comes before the first plan that names the options' key. It outlasts a sleep."""
+
+    options: TokenOptions
+
+
+class Unregister(Struct, frozen=True, tag=True):
+    """No later plan opens a sequence with this key. It gets no report."""
+
+    key: bytes
+
+
 class MemoryState(Struct, frozen=True, tag=True):
     """What a rank is to keep in memory from now on. Its slots and items go with its KV cache."""
 
@@ -82,6 +94,12 @@ class Done(Struct, frozen=True, tag=True):
     result: StepResult  # only the last stage's has samples and scores
 
 
+class Registered(Struct, frozen=True, tag=True):
+    """To a `Register` that is slow to build, once it is built. Steps go on meanwhile."""
+
+    key: bytes
+
+
 class Acknowledged(Struct, frozen=True, tag=True):
     """To `MemoryState` or `SetProfiler`."""
 
@@ -96,5 +114,5 @@ class Failed(Struct, frozen=True, tag=True):
     by_peer: bool = False  # another rank died or hung, and that one's failure says more
 
 
-Command = RankConfig | Step | MemoryState | SetProfiler
-Report = Ready | Done | Acknowledged | Failed  # one for each command, in order
+Command = RankConfig | Step | Register | Unregister | MemoryState | SetProfiler
+Report = Ready | Done | Registered | Acknowledged | Failed

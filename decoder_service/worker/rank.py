@@ -25,6 +25,7 @@ from decoder_service.worker.messages import (
     SetProfiler,
 )
 from decoder_service.worker.runner import ModelRunner
+from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.step import LaunchedStep
 from shared import cores
 from shared.device import TRACE_SUFFIX, open_device, resolve
@@ -57,7 +58,8 @@ class Rank:
         self._exchange = TokenExchange(self._transport.tokens, shard.stages, config.depth, device)
         # Every rank of the last stage samples. All get the same bits, so they need not confer.
         tokenizer = GrammarTokenizer(Path(config.folder), spec.vocab_size, config.eos_tokens)
-        new_runner = partial(ModelRunner, config, device, self._ops, tokenizer)
+        self.options = OptionRegistry(tokenizer if shard.last else None)
+        new_runner = partial(ModelRunner, config, device, self._ops, self.options)
         self._memory = ModelMemory(config, device, self._ops, new_runner, self._transport.gather)
 
         with ExitStack() as stack:

@@ -1,7 +1,8 @@
-"""A rank's life, in a process or a thread: answer each command with one report."""
+"""A rank's life, in a process or a thread: carry out each command, and report."""
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import torch
@@ -13,9 +14,12 @@ from decoder_service.worker.messages import (
     Failed,
     MemoryState,
     RankConfig,
+    Register,
+    Registered,
     Report,
     SetProfiler,
     Step,
+    Unregister,
 )
 from decoder_service.worker.rank import Rank
 from decoder_service.worker.step import LaunchedStep
@@ -71,11 +75,15 @@ def _answer(rank: Rank, commands: Commands, report: Callable[[Report], None]) ->
             launched = rank.launch(command.plan, collect)
             collect()
             running = launched
-            continue
-        collect()
-        if isinstance(command, MemoryState):
+        elif isinstance(command, Register):
+            rank.options.add(command.options, partial(report, Registered(command.options.key)))
+        elif isinstance(command, Unregister):
+            rank.options.remove(command.key)
+        elif isinstance(command, MemoryState):
+            collect()
             report(rank.set_memory_state(command))
         else:
             assert isinstance(command, SetProfiler)
+            collect()
             report(rank.profile(command))
     collect()

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from decoder_service.models import describe_model
 from decoder_service.models.shard import plan_shards
 from decoder_service.plan import Chunk, EmbeddingRows, Load, NewSequence, Plan, SamplerSpec
-from decoder_service.worker.messages import Failed, RankConfig, RankSettings, Step
+from decoder_service.worker.messages import Failed, RankConfig, RankSettings, Register, Step
 from shared.model.checkpoint import Checkpoint
 from shared.model.paging import PAGE_TOKENS
 from shared.region import Grant, Mapping, RowWrite
 from splitserve.settings import DecoderSettings
+from tests.support.token_options import split_spec
 
 MAX_MODEL_LEN = 256
 SLOT_PAGES = MAX_MODEL_LEN // PAGE_TOKENS
@@ -91,6 +92,10 @@ class Ranks:
         for rank in to or range(len(self.commands)):
             self.commands[rank].put(Step(plan))
 
+    def register(self, options):
+        for commands in self.commands:
+            commands.put(Register(options))
+
     def ask(self, command):
         for commands in self.commands:
             commands.put(command)
@@ -158,12 +163,13 @@ def generate(pipeline, jobs, chunk_size=64):
     """Run the jobs side by side, job i in slot i, with as many steps in flight as are allowed."""
     answers = [Answer() for _ in jobs]
     computed = [0] * len(jobs)
-    opens = tuple(
-        NewSequence(
-            slot, job.tokens, job.prompt_length or len(job.tokens), job.sampler, **job.opening
-        )
-        for slot, job in enumerate(jobs)
-    )
+    opens = ()
+    for slot, job in enumerate(jobs):
+        spec, options = split_spec(job.sampler, call=slot)
+        if options is not None:
+            pipeline.register(options)
+        prompt_length = job.prompt_length or len(job.tokens)
+        opens += (NewSequence(slot, job.tokens, prompt_length, spec, **job.opening),)
 
     def next_chunks():
         for slot, job in enumerate(jobs):

@@ -1,12 +1,18 @@
 """The real sampler, on made-up logits."""
 
+import os
+from pathlib import Path
+
 import torch
 
 from decoder_service.plan import Chunk, NewSequence, Plan
+from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.sampling.sampler import Sampler
 from decoder_service.worker.sampling.state import SamplerSlots
 from decoder_service.worker.sequence import SequenceState
 from shared.device import open_device
+from tests.support.token_options import split_spec
 
 STEPS = 64
 
@@ -18,9 +24,13 @@ class SamplerRig:
         self._device, count = open_device(ops.device), len(cases)
         longest = max(len(prompt) + len(answer) for prompt, answer, _ in cases)
         tokens = torch.zeros(count, longest + STEPS, dtype=torch.int32, device=ops.device)
-        slots = SamplerSlots(self._device, count, vocab_size, None)
+        registry = OptionRegistry(GrammarTokenizer(Path(os.devnull), vocab_size, ()))
+        slots = SamplerSlots(self._device, count, vocab_size, registry)
         self.sampler = Sampler(ops.sampler, self._device, slots, tokens, count)
         for slot, (prompt, answer, spec) in enumerate(cases):
+            spec, options = split_spec(spec)
+            if options is not None:
+                registry.add(options, None)
             new = NewSequence(slot, (*prompt, *answer), len(prompt), spec)
             tokens[slot, : len(new.tokens)] = torch.tensor(new.tokens)
             slots.open(new, SequenceState(new))

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from msgspec import json
 
+from decoder_service.executor.processes import child_environment
 from decoder_service.preprocess.constraints.helper import Outcome
 from splitserve.protocol.errors import InvalidRequestError, UnavailableError
 from splitserve.protocol.records import StructuredOutputs
@@ -38,8 +39,8 @@ class GrammarCompiler:
         self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
         self._costly: OrderedDict[bytes, Outcome] = OrderedDict()  # a batch repeats its schema
 
-    async def compile(self, constraint: StructuredOutputs) -> str:
-        """The grammar in llguidance's form. Cancelling this ends the work on it."""
+    async def compile(self, constraint: StructuredOutputs) -> Outcome:
+        """A refusal is raised. Cancelling this ends the work on it."""
         field, source = _field(constraint), json.encode(constraint)
         outcome = self._costly.get(source)
         if outcome is None and len(source) <= _QUICK_SOURCE_BYTES:
@@ -53,7 +54,7 @@ class GrammarCompiler:
             raise InvalidRequestError(
                 f"structured_outputs.{field} cannot be used: {outcome.refusal}."
             )
-        return outcome.grammar
+        return outcome
 
     async def close(self) -> None:
         await self._quick.stop()
@@ -109,6 +110,7 @@ class _Helper:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # Rust's last words may quote the caller's schema
             limit=MEMORY_BYTES,
+            env=child_environment(),
             process_group=0,  # Ctrl-C is for the engine, which drains first
         )
         assert process.stdin and process.stdout

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from typing import Any
 
 import msgspec
@@ -31,6 +32,7 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 class Outcome(msgspec.Struct, frozen=True):
     grammar: str = ""
     refusal: str = ""
+    cpu_seconds: float = 0.0
 
 
 def translate(constraint: StructuredOutputs) -> str:
@@ -47,6 +49,7 @@ def translate(constraint: StructuredOutputs) -> str:
 
 
 def _compile(constraint: StructuredOutputs, tokenizer: LLTokenizer) -> Outcome:
+    began = time.thread_time()
     try:
         grammar = translate(constraint)
         next_mask(new_matcher(tokenizer, grammar))  # a grammar that no text can start shows here
@@ -58,7 +61,7 @@ def _compile(constraint: StructuredOutputs, tokenizer: LLTokenizer) -> Outcome:
         return Outcome(refusal=f"it is not JSON ({error})")
     except ValueError as error:
         return Outcome(refusal=explain(str(error)))
-    return Outcome(grammar)
+    return Outcome(grammar, cpu_seconds=time.thread_time() - began)
 
 
 def _serve(cpu_seconds: float) -> None:
@@ -77,7 +80,7 @@ def _serve(cpu_seconds: float) -> None:
 def main(cpu_seconds: str, memory_bytes: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (int(memory_bytes),) * 2)
-    start_thread(lambda: _serve(float(cpu_seconds)), TRIAL_STACK_BYTES).join()
+    start_thread("compile", lambda: _serve(float(cpu_seconds)), TRIAL_STACK_BYTES).join()
 
 
 if __name__ == "__main__":

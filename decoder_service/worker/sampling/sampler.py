@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_service.plan import Chunk, Plan, PromptScores, Sample, Score
-from decoder_service.worker.sampling.grammar import GrammarError
+from decoder_service.tokenizer.grammar import GrammarError
 from decoder_service.worker.sampling.scoring import digest, read_scores, score_width
 from decoder_service.worker.sampling.state import SamplerSlots, SamplerState
 from shared.device import Device
@@ -29,6 +29,7 @@ _ERRORS: dict[int, str] = {
 class PendingSamples:
     """The arrays are downloads, and valid only once the step's event is done."""
 
+    step: int
     slots: list[int] = field(default_factory=list)
     states: list[SamplerState] = field(default_factory=list)
     alternatives: list[int] = field(default_factory=list)  # -1: no score was asked for
@@ -92,7 +93,7 @@ class Sampler:
 
         Only a grammar needs earlier tokens on the host. `collect` waits for them.
         """
-        pending, rows, row = PendingSamples(), [], 0
+        pending, rows, row = PendingSamples(plan.step), [], 0
         for chunk in plan.chunks:
             state = self.slots.states[chunk.slot]
             if state.spec.prompt_logprobs is not None:
@@ -152,9 +153,9 @@ class Sampler:
         for mask, (row, grammar) in enumerate(grammars.items()):
             of_row[row] = mask
             try:
-                bits[mask] = grammar.allowed()[: bits.shape[1]]
+                bits[mask] = grammar.allowed(pending.step)[: bits.shape[1]]
             except GrammarError as error:
-                pending.errors[row] = f"The structured output cannot go on: {error}"
+                pending.errors[row] = f"The structured output cannot go on: {error}."
         return GrammarMasks(self._device.upload(bits), self._device.upload(of_row))
 
     def _score_prompt(

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from decoder_service.plan import NewSequence, SamplerSpec
-from decoder_service.tokenizer.grammar import GrammarTokenizer
-from decoder_service.worker.sampling.grammar import Grammar
+from decoder_service.worker.sampling.grammar import Grammar, MaskBudget
+from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.sequence import SequenceState
 from shared.device import Device
 from shared.ops.sampling.interface import OPTION_COUNT, OPTIONS
-from shared.ops.sampling.rules import TokenRules
 
 # Within these, no option gives a NaN or a number that the kernels would flush to zero.
 _COLDEST, _HOTTEST, _TINIEST = 1e-37, 1e30, 1e-300
@@ -33,16 +32,17 @@ class SamplerSlots:
     """A slot's state follows from its tokens, so a sequence resumes anywhere by being opened."""
 
     def __init__(
-        self, device: Device, slots: int, vocab_size: int, tokenizer: GrammarTokenizer
+        self, device: Device, slots: int, vocab_size: int, registry: OptionRegistry
     ) -> None:
-        self._device, self._vocab_size, self._tokenizer = device, vocab_size, tokenizer
-        self._rules: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+        self._device, self._vocab_size, self._registry = device, vocab_size, registry
+        self._rules: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
+        self._budgets: WeakValueDictionary[int, MaskBudget] = WeakValueDictionary()  # by call
         self.states: dict[int, SamplerState] = {}
         self.options = torch.empty(slots, OPTION_COUNT, dtype=torch.int64, device=device.place)
         self.counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=device.place)
 
     def open(self, new: NewSequence, sequence: SequenceState) -> None:
-        spec, rules = new.sampler, self._rules_of(new.sampler)
+        spec, rules = new.sampler, self._rules_of(new.sampler.token_options)
         self._device.upload(self._options(new, rules), self.options[new.slot])
         penalized = spec.repetition_penalty != 1 or spec.frequency_penalty or spec.presence_penalty
         if penalized:
@@ -50,19 +50,23 @@ class SamplerSlots:
             counts = 2 * np.bincount(tokens[new.prompt_length :], minlength=self._vocab_size)
             counts[tokens[: new.prompt_length]] |= 1
             self._device.upload(counts.astype(np.int32), self.counts[new.slot])
-        grammar = None
-        if spec.grammar is not None:
-            grammar = Grammar(spec.grammar, self._tokenizer, new.tokens[new.prompt_length :])
+        grammar = self._grammar_of(new)
         adjusts = bool(penalized or spec.no_repeat_ngram_size or grammar) or rules is not None
         self.states[new.slot] = SamplerState(sequence, spec, adjusts, rules, grammar)
 
-    def _rules_of(self, spec: SamplerSpec) -> Tensor | None:
-        key = spec.logit_bias, spec.end_tokens if spec.min_tokens else (), spec.bad_words
-        if not any(key):
+    def _rules_of(self, key: bytes) -> Tensor | None:
+        if not key or (packed := self._registry[key].rules) is None:
             return None
         if (rules := self._rules.get(key)) is None:
-            rules = self._rules[key] = self._device.upload(TokenRules.of(*key).packed())
+            rules = self._rules[key] = self._device.upload(packed)
         return rules
+
+    def _grammar_of(self, new: NewSequence) -> Grammar | None:
+        key = new.sampler.token_options
+        if not key or (start := self._registry[key].grammar) is None:
+            return None
+        budget = self._budgets.setdefault(new.sampler.call, MaskBudget())
+        return Grammar(start, budget, new.tokens[new.prompt_length :])
 
     def _options(self, new: NewSequence, rules: Tensor | None) -> np.ndarray:
         spec = new.sampler

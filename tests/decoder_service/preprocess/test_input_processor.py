@@ -25,7 +25,8 @@ def prepare(processor, *requests):
     async def together():
         for request in requests:
             processor.check(request)
-        return await asyncio.gather(*(processor.prepare(request, "id") for request in requests))
+        prepared = await asyncio.gather(*(processor.prepare(each, "id") for each in requests))
+        return [each.generation for each in prepared]
 
     return asyncio.run(together())
 

@@ -9,7 +9,6 @@ from llguidance import LLMatcher
 from msgspec import structs
 
 from decoder_service.models.transformer import Transformer
-from decoder_service.plan import SamplerSpec
 from decoder_service.worker import rank
 from decoder_service.worker.messages import MemoryState
 from decoder_service.worker.sampling.sampler import Sampler
@@ -17,6 +16,7 @@ from decoder_service.worker.step import LaunchedStep
 from shared.region import Geometry, Region
 from tests.support.late_gpu import LateGpu, trust_graphs
 from tests.support.ranks import Job, generate, prompt, ranks, write
+from tests.support.token_options import WholeSpec
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 20, "kv_cache_tokens": 20 * 256}
 STEPS = 7  # three of the longest prompt, and four more
@@ -32,10 +32,10 @@ OPTIONS = [
     {"prompt_logprobs": 2},
 ]
 JOBS = [
-    Job(prompt(index, 1 + index), 5, SamplerSpec(digests=True, **options))
+    Job(prompt(index, 1 + index), 5, WholeSpec(digests=True, **options))
     for index, options in enumerate(OPTIONS)
 ]
-GRAMMAR = Job(prompt(1, 9), 5, SamplerSpec(grammar=LLMatcher.grammar_from_regex("(ab|c[0-9]){9}")))
+GRAMMAR = Job(prompt(1, 9), 5, WholeSpec(grammar=LLMatcher.grammar_from_regex("(ab|c[0-9]){9}")))
 
 
 class Paced:
@@ -45,6 +45,7 @@ class Paced:
 
     def __init__(self, running, device, timed):
         self._running, self._device, self._timed, self._in_flight = running, device, timed, 0
+        self.register = running.register
 
     def submit(self, plan):
         self._in_flight += 1

@@ -7,16 +7,16 @@ import torch
 from msgspec.structs import replace
 from scipy import stats
 
-from decoder_service.plan import SamplerSpec
 from shared.ops import load_ops
 from shared.ops.sampling.interface import GrammarMasks, SamplerRows
 from tests.support.devices import INTERPRETED
 from tests.support.sampling import SamplerRig
+from tests.support.token_options import WholeSpec
 
 INF = torch.inf
 WIDTHS = 24, 4200  # the second takes two blocks in Triton
 SPECS = [
-    SamplerSpec(**{"temperature": 1.0, "seed": (-1) ** seed * 7**seed, "choice": seed} | options)
+    WholeSpec(**{"temperature": 1.0, "seed": (-1) ** seed * 7**seed, "choice": seed} | options)
     for seed, options in enumerate(
         (
             {"temperature": 0.0, "top_k": 3},
@@ -94,7 +94,7 @@ def test_scores_match_float64_with_ties_to_the_lower_id(ops, width):
     logits = (8 * torch.randn(4, width)).round() / 4 + torch.tensor([[0], [1e3], [-50], [0]])
     logits[3, 1::2] = -INF
     counts = 0, 1, 5, width
-    specs = [SamplerSpec(temperature=9.0, seed=count, logprobs=count) for count in counts]
+    specs = [WholeSpec(temperature=9.0, seed=count, logprobs=count) for count in counts]
     samples = SamplerRig(ops, width, [((0,), (), spec) for spec in specs]).step(logits)
     for row, count, sample in zip(logits, counts, samples, strict=True):
         expected, order = row.double().log_softmax(0).tolist(), (-row).argsort(stable=True).tolist()
@@ -111,7 +111,7 @@ def test_the_lowest_of_equals_is_the_best_and_a_broken_row_is_reported(ops, opti
     logits[1, 1000], logits[2, 5] = torch.nan, INF
     logits[3:] = -INF
     logits[3, 600] = -1e30
-    samples = SamplerRig(ops, 1001, cases([SamplerSpec(**options)] * 5)).step(logits)
+    samples = SamplerRig(ops, 1001, cases([WholeSpec(**options)] * 5)).step(logits)
     assert [sample.token for sample in samples] == [300, 0, 0, 600, 0]
     assert [sample.fault for sample in samples] == [False, True, True, False, False]
     assert [sample.error is None for sample in samples] == [True, False, False, True, False]
@@ -119,7 +119,7 @@ def test_the_lowest_of_equals_is_the_best_and_a_broken_row_is_reported(ops, opti
 
 @pytest.mark.parametrize("width", [33, 4200])
 def test_a_grammars_mask_forbids_its_clear_bits(ops, width):
-    rig, logits = SamplerRig(ops, width, cases([SamplerSpec()] * 3)), torch.randn(3, width)
+    rig, logits = SamplerRig(ops, width, cases([WholeSpec()] * 3)), torch.randn(3, width)
     bits = torch.randint(-(2**31), 2**31, (2, -(-width // 32)), dtype=torch.int32)
     ids = torch.arange(width)
     allowed = (bits[:, ids // 32] >> ids % 32 & 1).bool()
@@ -137,7 +137,7 @@ def test_draws_follow_the_softmax_along_each_counter(ops, counter):
 
     def case(index):
         options = {} if counter == "length" else {counter: index}
-        return (0,) * (1 if options else 1 + index), (), SamplerSpec(temperature=0.8, **options)
+        return (0,) * (1 if options else 1 + index), (), WholeSpec(temperature=0.8, **options)
 
     samples = SamplerRig(ops, 7, list(map(case, range(draws)))).step(logits)
     counts = torch.bincount(torch.tensor([sample.token for sample in samples]))
@@ -156,7 +156,7 @@ def test_all_backends_draw_the_same_tokens_from_a_flat_distribution(ops):
     seeds = [random.Random(row).randrange(-(2**63), 2**63) for row in range(12)]
 
     def tokens(ops, flip=0):
-        specs = [SamplerSpec(temperature=1.3, seed=seed ^ flip, choice=2) for seed in seeds]
+        specs = [WholeSpec(temperature=1.3, seed=seed ^ flip, choice=2) for seed in seeds]
         return [sample.token for sample in SamplerRig(ops, 3 * 4096, cases(specs)).step(logits)]
 
     assert tokens(ops) == on_the_reference(tokens) != on_the_reference(lambda r: tokens(r, 1 << 40))

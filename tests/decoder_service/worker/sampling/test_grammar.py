@@ -2,19 +2,23 @@
 
 import json
 import re
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from msgspec import structs
 from transformers import AutoTokenizer
 
-from decoder_service.plan import SamplerSpec
-from decoder_service.preprocess.grammar import GrammarCompiler
-from decoder_service.tokenizer.grammar import GrammarTokenizer
-from decoder_service.worker.sampling.grammar import Grammar
-from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.records import StructuredOutputs
+from decoder_service.plan import TokenOptions
+from decoder_service.tokenizer.grammar import GrammarError, GrammarTokenizer
+from decoder_service.worker.messages import Registered
+from decoder_service.worker.sampling import grammar as module
+from decoder_service.worker.sampling.grammar import Grammar, MaskBudget, begin_grammar
+from tests.support.grammars import grammar_of
 from tests.support.ranks import Job, generate, prompt, ranks
+from tests.support.token_options import WholeSpec
 
 SCHEMA = {
     "type": "object",
@@ -30,20 +34,15 @@ def tokenizer(tiny):
 
 
 @pytest.fixture(scope="module")
-def grammars(tokenizer):
-    return GrammarCompiler(tokenizer, 450, (tokenizer.eos_token_id,))
-
-
-@pytest.fixture(scope="module")
 def rank(tiny):
     with ranks(tiny, async_scheduling=False) as running:
         yield running
 
 
 @pytest.fixture
-def answer_to(grammars, tokenizer, rank):
+def answer_to(tokenizer, rank):
     def answer_to(steps, **constraint):
-        spec = SamplerSpec(grammar=grammars.compile(StructuredOutputs(**constraint)))
+        spec = WholeSpec(grammar=grammar_of(**constraint))
         [answer] = generate(rank, [Job(prompt(1, 3), steps, spec)])
         assert not any(error for *_, error in answer.samples)
         end = answer.tokens.index(tokenizer.eos_token_id)
@@ -64,8 +63,9 @@ def test_a_tokenizer_may_know_more_tokens_than_its_model(tiny, tmp_path):
     larger.add_tokens([f"<extra {index}>" for index in range(451 - len(larger))])
     larger.save_pretrained(tmp_path)
     ends = (larger.eos_token_id,)
-    source = GrammarCompiler(larger, 450, ends).compile(StructuredOutputs(regex="a"))
-    bits = Grammar(source, GrammarTokenizer(tmp_path, 450, ends), ()).allowed()
+    converted = GrammarTokenizer(tmp_path, 450, ends).converted
+    start = begin_grammar(converted, grammar_of(regex="a"), nullcontext())
+    bits = Grammar(start, MaskBudget(), ()).allowed(0)
     allowed = np.unpackbits(bits.view(np.uint8), count=450, bitorder="little")
     assert larger.decode(np.flatnonzero(allowed).tolist()) == "a"
 
@@ -90,9 +90,9 @@ def test_an_answer_is_one_of_its_choices_as_plain_text(answer_to, choice):
     assert answer_to(14, choice=choice) in choice
 
 
-def test_pipelining_and_resuming_change_no_bit(tiny, grammars, rank):
-    grammar = grammars.compile(StructuredOutputs(regex="([a-z]{2}[0-9] the )+"))
-    spec, tokens = SamplerSpec(grammar=grammar, temperature=1.0, digests=True), prompt(1, 3)
+def test_pipelining_and_resuming_change_no_bit(tiny, rank):
+    grammar = grammar_of(regex="([a-z]{2}[0-9] the )+")
+    spec, tokens = WholeSpec(grammar=grammar, temperature=1.0, digests=True), prompt(1, 3)
     free = structs.replace(spec, grammar=None)
     whole, unconstrained = generate(rank, [Job(tokens, 9, spec), Job(tokens, 1, free)])
     assert whole.samples[0] != unconstrained.samples[0]
@@ -102,12 +102,12 @@ def test_pipelining_and_resuming_change_no_bit(tiny, grammars, rank):
     assert [answer.samples for answer in answers] == [whole.samples[cut:] for cut in (0, 2, 5)]
 
 
-def test_a_grammar_that_cannot_go_on_fails_its_own_sequence_alone(grammars, tokenizer, rank):
-    grammar, end = grammars.compile(StructuredOutputs(choice=("a",))), (tokenizer.eos_token_id,)
+def test_a_grammar_that_cannot_go_on_fails_its_own_sequence_alone(tokenizer, rank):
+    grammar, end = grammar_of(choice=("a",)), (tokenizer.eos_token_id,)
     specs = [
-        SamplerSpec(grammar="start: ("),
-        SamplerSpec(grammar=grammar, min_tokens=5, end_tokens=end),
-        SamplerSpec(grammar=grammar),
+        WholeSpec(grammar="start: ("),
+        WholeSpec(grammar=grammar, min_tokens=5, end_tokens=end),
+        WholeSpec(grammar=grammar),
     ]
     answers = generate(rank, [Job(prompt(1, 2), 4, spec) for spec in specs])
     broken, too_short, fine = ([error for *_, error in answer.samples] for answer in answers)
@@ -116,25 +116,32 @@ def test_a_grammar_that_cannot_go_on_fails_its_own_sequence_alone(grammars, toke
     assert fine == [None] * 4
 
 
-@pytest.mark.parametrize(
-    "constraint",
-    [
-        {},
-        {"regex": "a", "choice": ("a",)},
-        {"regex": "("},
-        {"regex": r"(a)\1"},
-        {"regex": r"[^\s\S]"},
-        {"regex": "\ud800"},
-        {"json_schema": "{"},
-        {"json_schema": "3"},
-        {"json_schema": "false"},
-        {"json_schema": '{"type": "colour"}'},
-        {"json_schema": '{"$ref": "#/$defs/missing"}'},
-        {"json_schema": '{"type": "array", "uniqueItems": true}'},
-        {"json_schema": '{"items":' * 5000 + "{}" + "}" * 5000},
-    ],
-    ids=lambda constraint: ascii(constraint)[:40],
-)
-def test_a_bad_constraint_is_refused_in_one_line(grammars, constraint):
-    with pytest.raises(InvalidRequestError, match=r"^structured_outputs\S* cannot be used: .+\Z"):
-        grammars.compile(StructuredOutputs(**constraint))
+def test_steps_go_on_while_a_grammar_is_built(rank, monkeypatch):
+    may_finish, new_matcher = threading.Event(), module.new_matcher
+    monkeypatch.setattr(module, "new_matcher", lambda *a: may_finish.wait() and new_matcher(*a))
+    rank.register(TokenOptions(key=b"slow", grammar=grammar_of(regex="a"), slow_to_build=True))
+    try:
+        assert len(generate(rank, [Job(prompt(1, 3), 4)])[0].tokens) == 4
+    finally:
+        may_finish.set()
+    assert rank.collect() == [Registered(b"slow")]
+
+
+def test_slow_masks_end_their_call_as_soon_as_its_reserve_is_spent(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(module, "time", SimpleNamespace(thread_time=lambda: clock.now))
+
+    def masks_allowed(seconds, choices):
+        budget = MaskBudget()
+        for count in range(1000):
+            try:
+                with budget.spending(count // choices):
+                    clock.now += seconds
+            except GrammarError as error:
+                assert "50 ms a step and 5 ms a choice" in str(error)
+                return count
+        return None
+
+    assert masks_allowed(0.05, choices=1) is masks_allowed(0.005, choices=256) is None
+    assert masks_allowed(0.045, choices=256) == 13
+    assert masks_allowed(0.2, choices=1) == 4

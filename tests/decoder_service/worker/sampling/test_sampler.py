@@ -8,9 +8,9 @@ import pytest
 import torch
 from scipy import stats
 
-from decoder_service.plan import SamplerSpec
 from shared.ops import load_ops
 from tests.support.sampling import SamplerRig
+from tests.support.token_options import WholeSpec
 
 VOCAB = 24
 OPS, REFERENCE = (load_ops(torch.device("cpu"), name) for name in (None, "reference"))
@@ -116,7 +116,7 @@ OPTIONS = [
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("ops", [OPS, REFERENCE], ids=lambda ops: ops.name)
 def test_each_option_does_what_its_definition_says(ops, options):
-    spec, cases, mattered = SamplerSpec(**{"temperature": 1.0, **options}), [], False
+    spec, cases, mattered = WholeSpec(**{"temperature": 1.0, **options}), [], False
     for seed in range(60):
         rng = random.Random(seed)
         prompt = tuple(rng.choices(range(4), k=rng.randint(1, 8)))
@@ -124,13 +124,13 @@ def test_each_option_does_what_its_definition_says(ops, options):
     for seed, (case, ours) in enumerate(zip(cases, processed(ops, cases, spec), strict=True)):
         wanted = by_definition(*case, spec)
         np.testing.assert_allclose(ours, wanted, rtol=1e-4, atol=1e-30, err_msg=f"seed {seed}")
-        mattered |= not np.allclose(ours, by_definition(*case, SamplerSpec(temperature=1.0)))
+        mattered |= not np.allclose(ours, by_definition(*case, WholeSpec(temperature=1.0)))
     assert mattered
 
 
 @pytest.mark.parametrize("options", OPTIONS[8:], ids=str)
 def test_a_greedy_sequence_follows_the_definition_from_token_to_token(options):
-    spec, logits, answer = SamplerSpec(**{**options, "temperature": 0.0}), logits_of(3), ()
+    spec, logits, answer = WholeSpec(**{**options, "temperature": 0.0}), logits_of(3), ()
     logits[0], logits[1], logits[2], logits[3] = 4.0, 4.0, 3.5, 3.25
     for _ in range(10):
         answer += (by_definition(logits, (1, 2), answer, spec).index(1.0),)
@@ -143,7 +143,7 @@ def test_top_p_on_a_large_vocabulary_keeps_what_a_full_sort_keeps():
         row = np.random.default_rng(seed).normal(0, spread, 49280).astype(np.float32)
         order = np.argsort(-row, kind="stable")
         mass = torch.from_numpy(row[order]).double().softmax(0).cumsum(0).numpy()
-        rig = SamplerRig(OPS, len(row), [((1,), (), SamplerSpec(temperature=1.0, top_p=top_p))])
+        rig = SamplerRig(OPS, len(row), [((1,), (), WholeSpec(temperature=1.0, top_p=top_p))])
         rig.step(row)
         assert set(np.flatnonzero(rig.processed[0] > -np.inf)) == set(
             order[: mass.searchsorted(top_p) + 1]
@@ -155,7 +155,7 @@ def test_top_p_on_a_large_vocabulary_keeps_what_a_full_sort_keeps():
 )
 def test_sampled_frequencies_pass_a_chi_square_test(options):
     logits = logits_of(1)
-    specs = [SamplerSpec(seed=n // 10, choice=n % 10, **options) for n in range(100)]
+    specs = [WholeSpec(seed=n // 10, choice=n % 10, **options) for n in range(100)]
     tokens = [sample.token for samples in run(logits, specs, steps=40) for sample in samples]
     counts = np.bincount(tokens, minlength=VOCAB)
 
@@ -167,18 +167,18 @@ def test_sampled_frequencies_pass_a_chi_square_test(options):
         return stats.chisquare(counts[possible], expected[possible]).pvalue
 
     assert fit(specs[0]) > 0.001
-    assert fit(SamplerSpec(**{**options, "temperature": options["temperature"] * 1.2})) < 1e-6
+    assert fit(WholeSpec(**{**options, "temperature": options["temperature"] * 1.2})) < 1e-6
 
 
 def test_a_draw_depends_on_seed_and_choice_and_not_on_neighbours():
     def tokens(*specs):
         return [sample.token for sample in run(logits_of(1), specs, steps=12)[-1]]
 
-    spec = SamplerSpec(temperature=1.0, seed=2**63 - 1)
-    assert tokens(spec) == tokens(*[SamplerSpec()] * 70, spec)
-    assert tokens(spec) != tokens(SamplerSpec(temperature=1.0, seed=-1))
-    assert tokens(spec) != tokens(SamplerSpec(temperature=1.0, seed=spec.seed, choice=1))
-    assert tokens(spec, SamplerSpec()) == tokens(SamplerSpec())
+    spec = WholeSpec(temperature=1.0, seed=2**63 - 1)
+    assert tokens(spec) == tokens(*[WholeSpec()] * 70, spec)
+    assert tokens(spec) != tokens(WholeSpec(temperature=1.0, seed=-1))
+    assert tokens(spec) != tokens(WholeSpec(temperature=1.0, seed=spec.seed, choice=1))
+    assert tokens(spec, WholeSpec()) == tokens(WholeSpec())
 
 
 def test_scores_are_the_models_own_with_ties_to_the_lower_id():
@@ -186,7 +186,7 @@ def test_scores_are_the_models_own_with_ties_to_the_lower_id():
     assert len(set(logits)) < VOCAB
     order, wanted = in_order(logits), np.log(normalised([math.exp(x) for x in logits]))
     specs = [
-        SamplerSpec(logprobs=token + 1, temperature=0.1, logit_bias=((token, 100.0),))
+        WholeSpec(logprobs=token + 1, temperature=0.1, logit_bias=((token, 100.0),))
         for token in range(VOCAB)
     ]
     for token, [sample] in enumerate(run(logits, specs)):
@@ -199,7 +199,7 @@ def test_scores_are_the_models_own_with_ties_to_the_lower_id():
 
 def test_the_digests_tell_the_logits_from_their_processing():
     def digests(logits, **options):
-        return run(logits, [SamplerSpec(**{"temperature": 1.0, **options}, digests=True)])[0][
+        return run(logits, [WholeSpec(**{"temperature": 1.0, **options}, digests=True)])[0][
             0
         ].digests
 
@@ -215,8 +215,8 @@ def test_the_digests_tell_the_logits_from_their_processing():
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_options_that_forbid_every_token_fail_their_own_sequence_alone(temperature):
     words = tuple((token,) for token in range(VOCAB))
-    doomed = SamplerSpec(bad_words=words, temperature=temperature, top_p=0.5, logprobs=1)
-    failed, neighbour = run(logits_of(1), [doomed, SamplerSpec()], steps=3)
+    doomed = WholeSpec(bad_words=words, temperature=temperature, top_p=0.5, logprobs=1)
+    failed, neighbour = run(logits_of(1), [doomed, WholeSpec()], steps=3)
     assert all("forbid every token" in s.error and 0 <= s.token < VOCAB for s in failed)
     assert [(s.token, s.error) for s in neighbour] == [(in_order(logits_of(1))[0], None)] * 3
 
@@ -225,7 +225,7 @@ def test_options_that_forbid_every_token_fail_their_own_sequence_alone(temperatu
 def test_extreme_options_in_any_mix_still_give_a_token():
     rng, tiny, huge = random.Random(0), 5e-324, 1.7e308
     specs = [
-        SamplerSpec(
+        WholeSpec(
             temperature=rng.choice([0.0, tiny, 1e-30, 1.0, huge]),
             repetition_penalty=rng.choice([tiny, 1e-30, 1.0, 1e30, huge]),
             top_p=rng.choice([tiny, 1 - 2**-53, 1.0]),
@@ -244,6 +244,6 @@ def test_extreme_options_in_any_mix_still_give_a_token():
 
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
 def test_logits_that_overflowed_are_the_servers_fault_and_fail_no_rank(broken):
-    specs = [SamplerSpec(), SamplerSpec(temperature=1.0, top_p=0.5, top_k=3, logprobs=2)]
+    specs = [WholeSpec(), WholeSpec(temperature=1.0, top_p=0.5, top_k=3, logprobs=2)]
     for logits in ([broken] * VOCAB, [broken, *logits_of(1)[1:]]):
         assert all(s.token == 0 and s.fault and "NaN" in s.error for [s] in run(logits, specs))
