@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from operator import attrgetter
 from typing import NamedTuple
 
 from decoder_service.encoder_client import EncoderClient, Priority
@@ -18,6 +19,7 @@ from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 log = logging.getLogger(__name__)
 
 QUARANTINE_RETRY_S = 0.05
+_PRIORITY = attrgetter("priority")
 
 
 class _Encode(NamedTuple):
@@ -77,11 +79,8 @@ class EncodeTasks:
         holders: dict[Item, Sequence] = {}
         for sequence in self._scheduler.running:
             for item in () if sequence.finished else sequence.held_items:
-                if (
-                    item.id in encoding
-                    and sequence.priority <= holders.get(item, sequence).priority
-                ):
-                    holders[item] = sequence
+                if item.id in encoding:
+                    holders[item] = min(holders.get(item, sequence), sequence, key=_PRIORITY)
         return holders
 
     def _start(self, item: Item, holder: Sequence) -> None:

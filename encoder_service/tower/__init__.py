@@ -1,6 +1,6 @@
 """Runs transformers' own towers on our kernels.
 
-A tower keeps its structure and its light operations, which torch does on one thread. The heavy
+A tower keeps its modules and its light operations, which torch does on one thread. The heavy
 modules are swapped for ones that call `shared.ops`, so no bit depends on the number of threads.
 Activations are float32 between modules. Each returns a view of a buffer that is used again: a
 result lasts until the module's next call, and a layer's until the next layer runs.
@@ -88,7 +88,7 @@ def _swap_children(module: nn.Module, ops: Ops, buffers: Buffers) -> None:
 
 
 def each_alone(compute: Callable[[Tensor], Tensor], pieces: Iterable[Tensor]) -> Tensor:
-    """Compute on each piece in the shape that it has in no batch, and join the results."""
+    """Give `compute` one piece at a time, as if there were no batch, and join the results."""
     return torch.cat([compute(piece).clone() for piece in pieces])
 
 

@@ -276,8 +276,7 @@ class QwenVL(Adapter[Patches]):
         if columns * rows > self.piece_rows:
             raise InvalidRequestError(
                 f"A picture or frame would take {columns * rows:,} tokens, and this model's limit "
-                f"is {self.piece_rows:,}; lower min_pixels or max_pixels in "
-                "mm_processor_kwargs."
+                f"is {self.piece_rows:,}; lower min_pixels or max_pixels in mm_processor_kwargs."
             )
         if pieces * columns * rows > self._context:
             raise InvalidRequestError(
