@@ -111,7 +111,7 @@ class Generation:
         It waits for `flush`, unless it is the first or the last, or has a score or digests.
         """
         if sample.error is not None:
-            raise InvalidRequestError(sample.error)
+            raise (SplitserveError if sample.fault else InvalidRequestError)(sample.error)
         if self._unread >= self._max_unread:
             raise OverloadedError(
                 f"The client fell {self._max_unread} tokens behind (--max-unread-tokens); "
