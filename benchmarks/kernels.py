@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
+from encoder_service.tower.attention import PackedAttention
 from shared import cores
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
@@ -92,7 +93,8 @@ def tower_linear(
 def tower_attention(ops: Ops, dtype: torch.dtype) -> Case:
     q, k, v, out = torch.randn(TOWER_TOKENS, 4 * TOWER_HEADS * HEAD_DIM).chunk(4, 1)
     flops = 4 * TOWER_TOKENS * q.numel()
-    return Case(lambda: ops.dense_attention(q, k, v, out, TOWER_HEADS, HEAD_DIM**-0.5), flops)
+    attend = PackedAttention(TOWER_HEADS, HEAD_DIM, out.dtype, ops)
+    return Case(lambda: attend(q, k, v, out, (TOWER_TOKENS,)), flops)
 
 
 def torch_product(ops: Ops, dtype: torch.dtype) -> Case:

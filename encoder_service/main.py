@@ -16,7 +16,7 @@ from encoder_service.observer import EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import EncoderSleep
-from encoder_service.work_queue import WorkQueue
+from encoder_service.work_queue import BatchLimits, WorkQueue
 from shared import heap
 from shared.model.checkpoint import Checkpoint
 from shared.ops.tuning import choose_tiles
@@ -73,7 +73,7 @@ async def serving(
 
     Without `http` the URL is empty. On exit, open calls get to drain.
     """
-    work, regions, draining = WorkQueue(), Regions(), False
+    work, regions, draining = WorkQueue(BatchLimits.of(model.batch_rows)), Regions(), False
     sleep, profile = EncoderSleep(model, work), TowerProfiler(model.device, work)
     model_name = next(iter(settings.served_model_name), settings.model)
     observer = EncoderObserver(model_name, lambda: work.backlog_pieces, lambda: sleep.level)
@@ -115,7 +115,7 @@ def _load(settings: EncoderSettings) -> EncoderModel:
     heap.begin_loading()
     model = EncoderModel.load(checkpoint, settings)
     heap.end_loading()
-    check_memory_budget(model)  # on a GPU this runs the largest piece, which shows the shapes
+    check_memory_budget(model)  # on a GPU this runs the largest batch, which shows the shapes
     if not settings.enforce_eager:
         choose_tiles(model.device, model.ops, decoding=False)
     log.info("Loaded the encoder in %s, in %.1f s.", model.dtype, time.monotonic() - began)

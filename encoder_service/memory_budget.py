@@ -16,7 +16,7 @@ _TIGHT = 1.5
 
 
 def check_memory_budget(model: EncoderModel) -> None:
-    """Raises StartupError, with the sum, if the weights and the largest piece do not fit."""
+    """Raises StartupError, with the sum, if the weights and the largest batch do not fit."""
     device = model.device
     total = device.memory().total_bytes
     share = int(model.settings.memory_fraction * total)
@@ -24,15 +24,15 @@ def check_memory_budget(model: EncoderModel) -> None:
     piece = ""
     roomy = device.place.type == "cpu" and share >= _TIGHT * usage.held_bytes
     if usage.held_bytes <= share and not roomy:
-        log.info("Trying the largest piece, to see that it fits the encoder's share of memory.")
+        log.info("Trying the largest batch, to see that it fits the encoder's share of memory.")
         try:
-            usage = device.measure(lambda: model.rows(model.adapter.largest_piece()))
+            usage = device.measure(lambda: model.rows(*model.largest_batch()))
         except torch.OutOfMemoryError:
             raise StartupError(
-                f"The encoder's largest piece does not fit what is free on {device.place}; stop "
+                f"The encoder's largest batch does not fit what is free on {device.place}; stop "
                 "what else runs there, or choose another --device (--encoder-device for serve)."
             ) from None
-        piece = f" + {_mib(usage.peak_bytes - usage.held_bytes)} for its largest piece"
+        piece = f" + {_mib(usage.peak_bytes - usage.held_bytes)} for its largest batch"
     needs = f"{_mib(usage.held_bytes)} for weights and libraries{piece}"
     if usage.peak_bytes > share:
         least = math.ceil(100 * usage.peak_bytes / total) / 100

@@ -32,7 +32,7 @@ _MOST_BATCH_PIECES = 32  # each costs the host some time, however small it is
 _HEADER_THREADS = 4
 
 
-class Pace(NamedTuple):
+class BatchLimits(NamedTuple):
     batch_rows: int  # the most in pieces that run together; a larger piece runs alone
     decode_threads: int
     decoded_items: int  # the most urgent ones; the others wait as files
@@ -66,12 +66,12 @@ class Job:
 
 
 class WorkQueue:
-    def __init__(self) -> None:
-        self.pace = Pace.of(0)  # fixed from `run` on
+    def __init__(self, limits: BatchLimits) -> None:
+        self._limits = limits
         self._jobs: list[Job] = []  # the most urgent first
         self._in_tower: list[Job] = []  # the job of each piece
         self._may_decode, self._may_compute = asyncio.Event(), asyncio.Event()
-        self._decoders: list[_Stage] = []
+        self._decoders = [_Stage("decode") for _ in range(limits.decode_threads)]
         self._tower = _Stage("tower")
         self._headers = ThreadPoolExecutor(_HEADER_THREADS, "headers")
         self._reading: set[Future[Any]] = set()
@@ -134,7 +134,6 @@ class WorkQueue:
 
     async def run(self) -> None:
         """Work until cancelled."""
-        self._decoders = [_Stage("decode") for _ in range(self.pace.decode_threads)]
         with ExitStack() as threads:
             for pool in (*(stage.thread for stage in self._stages), self._headers):
                 threads.enter_context(pool)
@@ -149,18 +148,18 @@ class WorkQueue:
         return [*self._decoders, self._tower]
 
     def _next_to_decode(self) -> Job | None:
-        return next(filter(self._hungry, self._jobs[: self.pace.decoded_items]), None)
+        return next(filter(self._hungry, self._jobs[: self._limits.decoded_items]), None)
 
     def _hungry(self, job: Job) -> bool:
         if not job.pieces_left or (job.decoder and job.decoder.job is job):
             return False
-        batch = min(self.pace.batch_rows // job.pieces[job.next_piece], _MOST_BATCH_PIECES)
+        batch = min(self._limits.batch_rows // job.pieces[job.next_piece], _MOST_BATCH_PIECES)
         return len(job.inputs or ()) < min(max(_PIECES_AHEAD, batch), job.pieces_left)
 
     def _next_batch(self) -> list[Job]:
         """The job of each piece."""
         batch: list[Job] = []
-        room = self.pace.batch_rows
+        room = self._limits.batch_rows
         for job, rows in islice(self._decoded_pieces(), _MOST_BATCH_PIECES):
             if batch and rows > room:
                 break
@@ -170,12 +169,12 @@ class WorkQueue:
 
     def _decoded_pieces(self) -> Iterator[tuple[Job, int]]:
         """The job and the rows of each piece that the tower may take, the most urgent first."""
-        for job in self._jobs[: self.pace.decoded_items]:
+        for job in self._jobs[: self._limits.decoded_items]:
             for rows in job.pieces[job.next_piece : job.next_piece + len(job.inputs or ())]:
                 yield job, rows
             # Where a piece takes far longer than its decoding, a job that has begun to arrive is
             # worth the wait.
-            if job.inputs is not None and not self.pace.batch_rows:
+            if job.inputs is not None and not self._limits.batch_rows:
                 return
 
     async def _decode(self, stage: "_Stage", job: Job) -> None:
@@ -213,7 +212,7 @@ class WorkQueue:
 
     def _insert(self, job: Job) -> None:
         bisect.insort_right(self._jobs, job, key=lambda queued: queued.priority)
-        for overtaken in self._jobs[self.pace.decoded_items :]:
+        for overtaken in self._jobs[self._limits.decoded_items :]:
             self._drop_inputs(overtaken)
         self._may_decode.set()
         self._may_compute.set()

@@ -18,7 +18,7 @@ from encoder_service.observer import EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import AsleepError, EncoderSleep
-from encoder_service.work_queue import Job, Pace, WorkQueue
+from encoder_service.work_queue import Job, WorkQueue
 from shared.model.layout import Layout, MediaItem
 from shared.region import BlocksBusyError, Grant, RevokedError
 from shared.serving import rpc
@@ -56,7 +56,6 @@ class EncoderServicer:
         settings: EncoderSettings,
     ) -> None:
         self._model, self._work, self._regions = model, work, regions
-        work.pace = Pace.of(model.batch_rows)
         self._sleep, self._profile = sleep, profile
         self._observer, self._on_work = observer, on_work
         most_bytes = settings.max_request_size

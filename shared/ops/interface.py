@@ -7,7 +7,7 @@ What all backends promise:
 - A *dtype* is that of weights and KV cache. A backend may round the inputs of a matrix product
   to it. Sums are float32.
 - An *operand* is a matrix that only `linear` reads. It may be kept in `operand_dtype`, as the `out`
-  of `norm`, `linear` and the attentions.
+  of `norm`, `linear` and `attention`.
 - A result's bits depend on its own row alone: not on the other rows, the other columns of a
   weight, the other heads, or the number of threads.
 """
@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from shared.model.activations import Activation
-from shared.model.paging import pages_for
 from shared.ops.sampling.interface import SamplerOps
 
 
@@ -77,9 +76,6 @@ class Ops(ABC):
 
     sampler: SamplerOps
     """The operations that follow the model."""
-
-    def __init__(self) -> None:
-        self._dense: tuple[KVCache, AttentionMetadata, Tensor] | None = None
 
     @abstractmethod
     def set_threads(self, count: int | None) -> None:
@@ -212,38 +208,3 @@ class Ops(ABC):
         all of them must have been written. `kv_head_of` is int32 [heads], with equal values side
         by side.
         """
-
-    def dense_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, scale: float
-    ) -> None:
-        """Attend from every row to every row. All four are [tokens, heads * head_dim].
-
-        Keys and values go to a scratch cache of `out`'s dtype. The backend keeps one, so one thread
-        at a time may call this.
-        """
-        cache, rows, kv_head_of = self._dense_scratch(out, heads)
-        self.write_kv(k, v, cache, rows)
-        self.attention(q, cache, rows, out, scale, kv_head_of)
-
-    def drop_scratch(self) -> None:
-        """Free what `dense_attention` keeps. Its next call allocates it again."""
-        self._dense = None
-
-    def _dense_scratch(self, out: Tensor, heads: int) -> tuple[KVCache, AttentionMetadata, Tensor]:
-        tokens, head_dim = out.shape[0], out.shape[1] // heads
-        if self._dense is not None:
-            cache, rows, _ = self._dense
-            form = len(rows.slots), cache.kv_heads, cache.head_dim, cache.data.dtype
-            if form == (tokens, heads, head_dim, out.dtype):
-                return self._dense
-        pages = pages_for(tokens)
-        count = torch.arange(max(tokens, heads), dtype=torch.int32, device=out.device)
-        positions = count[:tokens]
-        slots, last = torch.zeros_like(positions), torch.full_like(positions, tokens - 1)
-        cache = self.new_kv(pages, heads, head_dim, out.dtype)
-        self._dense = (
-            cache,
-            AttentionMetadata(count[None, :pages], slots, positions, last),
-            count[:heads],
-        )
-        return self._dense

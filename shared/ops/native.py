@@ -68,7 +68,6 @@ class _PerThread(threading.local):
 
 class NativeOps(Ops):
     def __init__(self, library: Library, instruction_set: str) -> None:
-        super().__init__()
         self.name = instruction_set
         self.build = library.digest
         self.sampler = KernelSamplerOps(

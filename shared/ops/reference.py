@@ -52,7 +52,6 @@ class ReferenceOps(Ops):
     sampler = ReferenceSamplerOps()
 
     def __init__(self) -> None:
-        super().__init__()
         torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
         code = Path(__file__).read_bytes() + torch_build.encode()
         self.build = hashlib.sha256(code).hexdigest()[:16]

@@ -189,7 +189,9 @@ class Media(_message.Message):
     url: _builtins.str
     """A data URL, or an http(s) URL on one of the server's --allowed-media-hosts."""
     detail: _builtins.str
-    """"low" is the model's cheapest form; "high" and "auto" (the default) are its own preprocessing."""
+    """"low" is the model's cheapest form; "high" and "auto" (the default) are its own preprocessing.
+    "original" means "high".
+    """
     def __init__(
         self,
         *,

@@ -40,7 +40,6 @@ class TritonOps(Ops):
 
     def __init__(self, device: torch.device) -> None:
         """`device` is a GPU, or the CPU if Triton was imported with TRITON_INTERPRET=1."""
-        super().__init__()
         self.device = torch.empty(0, device=device).device  # with its index
         self._checked = functools.partial(checked, self.device)
         self.sampler = KernelSamplerOps(self.device, self._launch_sampler)

@@ -240,7 +240,7 @@ async def test_a_stuck_tower_is_a_hang_and_another_encoder_takes_the_rest(addres
 
 @asynchronous
 async def test_a_piece_is_stalled_only_since_its_last_layer():
-    model, work, stalls = tiny_encoder(), WorkQueue(), []
+    model, work, stalls = tiny_encoder(), WorkQueue(BatchLimits.of(0)), []
 
     def decode(first_piece):
         yield list(model.adapter.prepare(item(1), first_piece))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from encoder_service.tower.attention import PackedAttention
 from shared.model.paging import PAGE_TOKENS
 from shared.ops import AttentionMetadata
 from tests.support.devices import INTERPRETED, rounded
@@ -159,17 +160,16 @@ def test_rope_kv_stores_the_rotated_keys(ops):
     torch.testing.assert_close(sequence.attend(at), sequence.expected())
 
 
-def test_dense_attention_matches_float64_as_its_shape_changes(ops):
+def test_attention_of_every_row_to_every_row_matches_float64(ops):
     for tokens, heads, head_dim in (
         (1, 2, 64),
         (SPLIT + 5, 2, 72),
-        (30, 3, 80),
         (30, 3, 80),
         (17, 1, 128),
     ):
         q, k, v = torch.randn(tokens, 3 * heads * head_dim).chunk(3, 1)
         out = torch.empty(q.shape)
-        ops.dense_attention(q, k, v, out, heads, head_dim**-0.5)
+        PackedAttention(heads, head_dim, out.dtype, ops)(q, k, v, out, (tokens,))
         split = (x.double().view(tokens, heads, -1).transpose(0, 1) for x in (q, k, v))
         expected = torch.nn.functional.scaled_dot_product_attention(*split)
         torch.testing.assert_close(out, expected.transpose(0, 1).flatten(1).float())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from encoder_service.tower.attention import PackedAttention
 from shared.ops import AttentionMetadata
 from tests.support.devices import DTYPES, INTERPRETED
 
@@ -115,7 +116,7 @@ def test_dense_attention_has_the_same_bits_at_every_thread_count(ops):
 
     def attend(threads, k, v):
         ops.set_threads(threads)
-        return into(q, lambda out: ops.dense_attention(q, k, v, out, 2, 0.2))
+        return into(q, lambda out: PackedAttention(2, 24, out.dtype, ops)(q, k, v, out, (260,)))
 
     alone = attend(1, k, v)
     assert all(torch.equal(attend(threads, k, v), alone) for threads in THREADS[1:])
