@@ -12,7 +12,7 @@ install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python -c "import PIL.Image, skimage.data as d; PIL.Image.fromarray(d.chelsea()).save('.venv/cat.png')"
-	$(BIN)/splitserve ask "What animal is this?" .venv/cat.png --detail low
+	$(BIN)/splitserve ask "What animal is this?" .venv/cat.png --detail low </dev/null
 
 # Only test-gpu may use a GPU.
 test test-ci test-long: export CUDA_VISIBLE_DEVICES =
