@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from decoder_service.encoder_client import BlocksBusyError, Priority, addresses, link, pool
-from encoder_service.work_queue import Job, WorkQueue
+from encoder_service.work_queue import BatchLimits, Job, WorkQueue
 from splitserve.protocol.errors import InvalidRequestError, StartupError, UnavailableError
 from tests.support.encoders import (
     asynchronous,
