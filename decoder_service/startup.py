@@ -1,11 +1,12 @@
 """Brings up the engine's parts, side by side, and takes them down again."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -21,10 +22,12 @@ from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.telemetry import Observer
-from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.model.paging import PAGE_TOKENS
 from shared.region import Region
 from splitserve.protocol.errors import StartupError, UnavailableError
 from splitserve.settings import DecoderSettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -76,13 +79,16 @@ async def start_components(
         media_inputs = MediaProcessor(settings, model.spec.media_kinds, digest, describe)
         input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
         await starting
+        if (context := _context_that_fits(settings, model, pipeline)) < model.max_length:
+            model = replace(model, max_length=context)
+            input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
         if encoders and settings.mm_processor_kwargs:
             await _check_media_options(settings, encoders)
 
         blocks = BlockPool(
             region.geometry.blocks if region else 0, BLOCK_ROWS, region or NoRegion()
         )
-        scheduler = Scheduler(_limits(settings, model, pipeline), blocks, observer)
+        scheduler = Scheduler(_limits(settings, pipeline), blocks, observer)
         segment, watchdog = region.name if region else "", Watchdog(settings.step_timeout)
         loop = StepLoop(scheduler, pipeline, encoders, segment, observer, watchdog)
         stack.push_async_callback(loop.stop)
@@ -100,13 +106,24 @@ async def _check_media_options(settings: DecoderSettings, encoders: EncoderClien
         raise StartupError(encoders.options_error)
 
 
-def _limits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> SchedulerLimits:
-    if pipeline.kv_pages < pages_for(model.max_length):
+def _context_that_fits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> int:
+    held, context = pipeline.kv_pages * PAGE_TOKENS, model.max_length
+    if held >= context:
+        return context
+    if settings.max_model_len or not held:
         raise StartupError(
-            f"The KV cache holds {pipeline.kv_pages * PAGE_TOKENS} tokens, less than one context "
-            f"of {model.max_length}; raise --kv-cache-tokens or --kv-cache-size, or lower "
-            "--max-model-len."
+            f"The KV cache holds {held} tokens, less than one context of {context}; raise "
+            "--kv-cache-tokens or --kv-cache-size, or lower --max-model-len."
         )
+    log.warning(
+        "The context is lowered from the model's %d tokens to the %d that the KV cache holds. "
+        "For more, give the cache more memory; to choose it yourself, set --max-model-len.",
+        *(context, held),
+    )
+    return held
+
+
+def _limits(settings: DecoderSettings, pipeline: Pipeline) -> SchedulerLimits:
     return SchedulerLimits(
         step_tokens=settings.max_num_batched_tokens,
         sequences=settings.max_num_seqs,

@@ -1,44 +1,29 @@
-"""--mm-processor-kwargs, which only an encoder can check."""
-
 import asyncio
-import tempfile
 
 import pytest
-from msgspec.structs import replace
 
-from splitserve.protocol.errors import StartupError, UnavailableError
-from tests.support.encoders import asynchronous, encoder
+from splitserve.protocol.errors import ContextLengthError, StartupError
 from tests.support.engines import answer, chat, running_engine
-from tests.support.pictures import picture
 
-WRONG = {"executor": "inproc", "mm_processor_kwargs": {"do_image_splitting": "no"}}
-CAUSE = r"--mm-processor-kwargs is wrong: .*Expected `bool.*do_image_splitting"
+SMALL_CACHE = {"executor": "inproc", "kv_cache_tokens": 64}
 
 
-@asynchronous
-async def test_wrong_media_options_end_the_start_beside_a_private_encoder(tiny):
-    with tempfile.TemporaryDirectory() as folder:
-        async with encoder(host=f"unix:{folder}/encoder") as address:
-            with pytest.raises(StartupError, match=CAUSE):
-                async with running_engine(tiny, encoder=(address,), **WRONG):
-                    pass
+def test_with_no_flag_the_context_is_lowered_to_what_the_cache_holds(tiny, caplog):
+    async def ask():
+        async with running_engine(tiny, **SMALL_CACHE) as engine:
+            with pytest.raises(ContextLengthError, match="the context is 64 tokens"):
+                await answer(engine, chat("Hello.", max_tokens=64))
+            return engine.model_info(), await answer(engine, chat("Hello.", ignore_eos=True))
+
+    info, reply = asyncio.run(ask())
+    assert info.max_model_len == len(reply.prompt_token_ids + reply.token_ids) == 64
+    assert "lowered from the model's 4096 tokens to the 64" in caplog.text
 
 
-@asynchronous
-async def test_with_an_encoder_that_comes_later_they_fail_only_what_needs_them(
-    tiny, monkeypatch, caplog
-):
-    async def once_up(name):
-        await up.wait()
-        return {address}
+def test_a_context_that_was_asked_for_is_not_lowered(tiny):
+    async def start():
+        async with running_engine(tiny, max_model_len=65, **SMALL_CACHE):
+            pass
 
-    up, request = asyncio.Event(), chat(picture(1), max_tokens=1)
-    monkeypatch.setattr("decoder_service.encoder_client.addresses.resolve", once_up)
-    async with encoder() as address, running_engine(tiny, encoder=(address,), **WRONG) as engine:
-        up.set()
-        with pytest.raises(UnavailableError, match=CAUSE):
-            await answer(engine, request)
-        overriding = replace(request, mm_processor_kwargs={"do_image_splitting": False})
-        for served in (overriding, chat("Hello", max_tokens=1)):
-            assert (await answer(engine, served)).token_ids
-    assert caplog.text.count("--mm-processor-kwargs is wrong") == 1
+    with pytest.raises(StartupError, match="holds 64 tokens, less than one context of 65"):
+        asyncio.run(start())

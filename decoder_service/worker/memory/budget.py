@@ -14,6 +14,7 @@ from splitserve.settings import DECODER_SHARE, MIB
 
 # The prefix cache ends up in every page, and few want most of their computer's memory to go there.
 DEFAULT_CPU_TOKENS = 256 * 512
+_LEAST_LOWERED_CONTEXT = 2048  # a server with less room is more likely a mistake than a wish
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ def divide(config: RankConfig, found: Measurements) -> MemoryBudget:
         _check_fits(pages * page, free, "--kv-cache-size")
     else:
         pages, context = min(left, free) // page, pages_for(config.max_model_len)
-        if pages < context:
+        if pages < pages_for(_least_context(config)):
             raise StartupError(_too_small(config, MemoryBudget(share, *parts, left), free))
         if found.on_cpu and settings.memory_fraction is None:
             wanted = max(context, pages_for(DEFAULT_CPU_TOKENS))
@@ -68,14 +69,19 @@ def breakdown(budget: MemoryBudget) -> str:
     )
 
 
+def _least_context(config: RankConfig) -> int:
+    return config.settings.max_model_len or min(config.max_model_len, _LEAST_LOWERED_CONTEXT)
+
+
 def _too_small(config: RankConfig, budget: MemoryBudget, free: int) -> str:
-    needed = pages_for(config.max_model_len) * page_bytes(config)
+    tokens = _least_context(config)
+    needed = pages_for(tokens) * page_bytes(config)
     left = budget.kv_cache_bytes
     rest, fix = f"leaves {_mib(left)}", "raise --memory-fraction"
     if left >= needed:
         rest, fix = f"{rest}, of which only {_mib(free)} is free", "free some memory"
     return (
-        f"One request of {config.max_model_len} tokens needs {_mib(needed)} of KV cache on "
+        f"One request of {tokens} tokens needs {_mib(needed)} of KV cache on "
         f"{config.shard}, but {breakdown(budget)}, {rest}; {fix}, or lower --max-model-len."
     )
 

@@ -65,6 +65,19 @@ def test_a_share_that_is_spent_leaves_zero_and_the_error_shows_the_sum_and_the_f
         pages(replace(GPU, memory=Memory(GIB, MIB)))
 
 
+def test_only_a_context_that_was_asked_for_must_fit_whole(tiny):
+    def tokens(found=GPU, **flags):
+        [config] = starts(tiny, memory_fraction=0.5, **flags)
+        config = structs.replace(config, max_model_len=2**20)
+        return divide(config, found).kv_cache_bytes // PAGE_BYTES * 16
+
+    assert tokens() == 163_840
+    with pytest.raises(StartupError, match="One request of 1048576 tokens"):
+        tokens(max_model_len=2**20)
+    with pytest.raises(StartupError, match="One request of 2048 tokens"):
+        tokens(replace(GPU, weights_bytes=438 * MIB))
+
+
 def test_the_cache_flags_skip_the_sum(pages):
     assert pages(kv_cache_tokens=33, memory_fraction=0.1) == [3]
     assert pages(kv_cache_size=6 * PAGE_BYTES - 1, memory_fraction=0.1) == [5]
