@@ -1,6 +1,6 @@
 """What a costly request does to other callers, against a plain request with as many choices.
 
-    python -m benchmarks.heavy_requests [--rounds 5]
+    python -m benchmarks.heavy_requests [--rounds 3]
 
 It runs on a tiny model, whose short steps hide no stall. Plain and costly requests take turns, are
 watched for equally long, and each figure is a median over the rounds.
@@ -50,7 +50,8 @@ CASES: dict[str, tuple[Body, Callable[[int, str], Body]]] = {
     ),
     "bad words, 64 choices": (
         chat(n=64),
-        lambda scale, salt: {"bad_words": [salt, *terms(20_000 if scale == 1 else 115_000)]},
+        # 115,000 fill --max-schema-size.
+        lambda scale, salt: {"bad_words": [salt, *terms(min(20_000 * scale, 115_000))]},
     ),
     "list of answers, 64 choices": (
         chat(n=64),
@@ -175,7 +176,7 @@ async def measure(url: str, pids: list[int], rounds: int) -> bool:
     return met and not died
 
 
-def main(rounds: int = 5) -> None:
+def main(rounds: int = 3) -> None:
     settings = ServerSettings(
         model=str(tiny_checkpoint()),
         grpc_port=0,

@@ -12,7 +12,7 @@ from decoder_service.models.served import ServedModel
 from decoder_service.output.generation import Generation
 from decoder_service.plan import TokenOptions
 from decoder_service.preprocess.constraints.compiler import GrammarCompiler
-from decoder_service.preprocess.constraints.helper import Outcome
+from decoder_service.preprocess.constraints.helper import Compiled
 from decoder_service.preprocess.jobs import Job, JobRunner
 from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.preprocess.options import OptionResolver, ResolvedOptions
@@ -83,20 +83,20 @@ class InputProcessor:
         """Cancelling this ends the work. A list's prompts have one id and one `Sampling` object."""
         call = self._calls.setdefault((request_id, id(request.sampling)), _Call())
         media_inputs = await self._media.of(request)
-        constraint, grammar = request.sampling.structured_outputs, None
+        constraint, compiled = request.sampling.structured_outputs, None
         async with call.turn:
             if constraint is not None and call.options is None:
                 self._shared.check_constraint(constraint)
-                grammar = await self._grammars.compile(constraint)
-            return await self._jobs.run(self._generation(request, media_inputs, call, grammar))
+                compiled = await self._grammars.compile(constraint)
+            return await self._jobs.run(self._generation(request, media_inputs, call, compiled))
 
     def _generation(
-        self, request: Request, media: list[MediaInput], call: _Call, grammar: Outcome | None
+        self, request: Request, media: list[MediaInput], call: _Call, compiled: Compiled | None
     ) -> Job[Prepared]:
         prompt = yield from self._prompts.build(request, media, self._context)
         # A tokenizer may know more tokens than its model, as Gemma 3's does.
         check_token_ids("the prompt", prompt.tokens, self._vocab_size)
-        call.options = call.options or (yield from self._shared.build(request.sampling, grammar))
+        call.options = call.options or (yield from self._shared.build(request.sampling, compiled))
         options = self._resolver.resolve(request, len(prompt.tokens), call.options)
         sequences = _sequences(request, prompt, options)
         generation = Generation(

@@ -97,7 +97,11 @@ class PromptBuilder:
         parts = [part for message in request.messages for part in message.parts]
         size = sum(len(part) for part in parts if isinstance(part, str))
         self._check_size(size + len(request.messages))
-        if size > _SLICE_CHARACTERS or max(len(parts), len(request.messages)) > _FEW_TURNS:
+        variables = request.chat_template_kwargs.values()
+        size += sum(len(value) for value in variables if isinstance(value, str))
+        count = max(len(parts), len(request.messages), len(variables))
+        nested = any(isinstance(value, list | dict) for value in variables)
+        if size > _SLICE_CHARACTERS or count > _FEW_TURNS or nested:
             yield
 
         # An item that the template does not know goes in as text that no user can guess.

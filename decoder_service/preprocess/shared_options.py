@@ -1,13 +1,13 @@
 """The sampling options that are lists or texts. All choices and prompts of a call share them."""
 
 from collections.abc import Iterable
-from itertools import count
+from itertools import chain, count
 
 from msgspec import Struct
 
 from decoder_service.models.served import ServedModel
 from decoder_service.plan import TokenOptions
-from decoder_service.preprocess.constraints.helper import Outcome
+from decoder_service.preprocess.constraints.helper import Compiled
 from decoder_service.preprocess.jobs import Job
 from decoder_service.preprocess.ranges import check_token_ids, within
 from decoder_service.preprocess.token_options import BadWords, pack_token_options
@@ -16,8 +16,8 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import Sampling, StructuredOutputs
 from splitserve.settings import DecoderSettings
 
-_SLICE = 128  # words, which take about a millisecond
-_FEW_TOKENS = 1024
+_SLICE = 128  # words, which take a few milliseconds
+_FEW = 1024  # token ids or bytes, which are not worth a turn among the long jobs
 _SLOW_BUILD_S = 0.003  # less is better waited for in a step than by a round trip to the ranks
 
 
@@ -36,15 +36,15 @@ class SharedOptionBuilder:
         self._settings = settings
         self._tokenizer = tokenizer
         self._eos = frozenset(model.eos_tokens)
-        self._vocab_size = model.spec.vocab_size
+        self._context, self._vocab_size = model.max_length, model.spec.vocab_size
         self._calls = count(1)
 
     def check_constraint(self, constraint: StructuredOutputs) -> None:
         texts = (constraint.json_schema or "", constraint.regex or "", *constraint.choice)
         self._check_size("structured_outputs", texts)
 
-    def build(self, sampling: Sampling, compiled: Outcome | None) -> Job[SharedOptions]:
-        if len(sampling.logit_bias) + len(sampling.stop_token_ids) > _FEW_TOKENS:
+    def build(self, sampling: Sampling, compiled: Compiled | None) -> Job[SharedOptions]:
+        if len(sampling.logit_bias) + len(sampling.stop_token_ids) > _FEW:
             yield
         # A complete grammar allows nothing but the end, so there the end cannot be ignored.
         eos = frozenset() if sampling.ignore_eos and compiled is None else self._eos
@@ -78,7 +78,7 @@ class SharedOptionBuilder:
 
     def _bad_words(self, words: tuple[str, ...]) -> Job[BadWords]:
         """Each word's tokens, with and without a space before it."""
-        is_long = self._check_size("bad_words", words) > _FEW_TOKENS
+        is_long = self._check_size("bad_words", words) > _FEW
         spellings = BadWords()
         for start in range(0, len(words), _SLICE):
             if is_long:
@@ -86,9 +86,11 @@ class SharedOptionBuilder:
             bare = [word.lstrip() for word in words[start : start + _SLICE]]
             if not all(bare):
                 raise InvalidRequestError("bad_words has an empty entry; remove it.")
-            for tokens in self._tokenizer.encode_all([*bare, *(f" {word}" for word in bare)]):
-                check_token_ids("bad_words", tokens, self._vocab_size)
-                spellings.add(tokens)
+            encoded = self._tokenizer.encode_all([*bare, *(f" {word}" for word in bare)])
+            check_token_ids("bad_words", list(chain.from_iterable(encoded)), self._vocab_size)
+            for tokens in encoded:
+                if len(tokens) < self._context:  # no answer could hold a longer one
+                    spellings.add(tokens)
         return spellings
 
     def _check_size(self, name: str, texts: Iterable[str]) -> int:

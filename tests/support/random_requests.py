@@ -63,6 +63,9 @@ class RandomRequests:
         def some():
             return [inner() for _ in range(dice.randint(1, 3))]
 
+        def names():
+            return dice.choice([{"pattern": self.pattern(2)}, {"enum": terms(9)}, {"maxLength": 5}])
+
         def arm(tag):
             return {"type": "object", "properties": {"tag": {"const": tag}, "value": inner()}}
 
@@ -78,7 +81,7 @@ class RandomRequests:
             lambda: {"type": "array", "items": inner(), "minItems": self._size(10**4) - 1},
             lambda: {"type": "array", "prefixItems": some()},
             lambda: {"type": "object", "properties": dict(zip("xyz", some(), strict=False))},
-            lambda: {"type": "object", "propertyNames": inner(), "additionalProperties": inner()},
+            lambda: {"type": "object", "propertyNames": names(), "additionalProperties": inner()},
             lambda: {dice.choice(["anyOf", "anyOf", "oneOf", "allOf"]): some()},
             lambda: {"oneOf": [arm(tag) for tag in terms(dice.randint(1, 3))]},
         ]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import json
 
 from decoder_service.executor.processes import child_environment
-from decoder_service.preprocess.constraints.helper import Outcome
+from decoder_service.preprocess.constraints.helper import Compiled
 from splitserve.protocol.errors import InvalidRequestError, UnavailableError
 from splitserve.protocol.records import StructuredOutputs
 from splitserve.settings import MIB
@@ -37,41 +37,41 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._quick = _Helper(_QUICK_CPU_SECONDS, _QUICK_MEMORY_BYTES)
         self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
-        self._costly: OrderedDict[bytes, Outcome] = OrderedDict()  # a batch repeats its schema
+        self._costly: OrderedDict[bytes, Compiled] = OrderedDict()  # a batch repeats its schema
 
-    async def compile(self, constraint: StructuredOutputs) -> Outcome:
+    async def compile(self, constraint: StructuredOutputs) -> Compiled:
         """A refusal is raised. Cancelling this ends the work on it."""
         field, source = _field(constraint), json.encode(constraint)
-        outcome = self._costly.get(source)
-        if outcome is None and len(source) <= _QUICK_SOURCE_BYTES:
+        compiled = self._costly.get(source)
+        if compiled is None and len(source) <= _QUICK_SOURCE_BYTES:
             async with self._quick.turn:
                 with suppress(_HelperDiedError):
-                    outcome = await self._quick.compile(source)
-        if outcome is None:
+                    compiled = await self._quick.compile(source)
+        if compiled is None:
             async with self._patient.turn:
-                outcome = self._costly.get(source) or await self._compile_costly(source)
-        if outcome.refusal:
+                compiled = self._costly.get(source) or await self._compile_costly(source)
+        if compiled.refusal:
             raise InvalidRequestError(
-                f"structured_outputs.{field} cannot be used: {outcome.refusal}."
+                f"structured_outputs.{field} cannot be used: {compiled.refusal}."
             )
-        return outcome
+        return compiled
 
     async def close(self) -> None:
         await self._quick.stop()
         await self._patient.stop()
 
-    async def _compile_costly(self, source: bytes) -> Outcome:
+    async def _compile_costly(self, source: bytes) -> Compiled:
         try:
-            outcome = self._costly[source] = await self._patient.compile(source)
+            compiled = self._costly[source] = await self._patient.compile(source)
         except _HelperDiedError as death:
             if death.signal not in _CAUSES:
                 raise UnavailableError("The grammar compiler was lost; try again.") from None
-            return Outcome(refusal=_CAUSES[signal.Signals(death.signal)])
+            return Compiled(refusal=_CAUSES[signal.Signals(death.signal)])
         finally:
             await self._patient.stop()  # it would keep the memory
         if len(self._costly) > _COSTLY_GRAMMARS_KEPT:
             self._costly.popitem(last=False)
-        return outcome
+        return compiled
 
 
 class _HelperDiedError(Exception):
@@ -85,7 +85,7 @@ class _Helper:
         self._caps = str(cpu_seconds), str(memory_bytes)
         self._process: asyncio.subprocess.Process | None = None
 
-    async def compile(self, source: bytes) -> Outcome:
+    async def compile(self, source: bytes) -> Compiled:
         try:
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 return await self._exchange(source)
@@ -102,10 +102,10 @@ class _Helper:
                 process.kill()
             await process.communicate()
 
-    async def _exchange(self, source: bytes) -> Outcome:
+    async def _exchange(self, source: bytes) -> Compiled:
         process = self._process = self._process or await asyncio.create_subprocess_exec(
             # -P, or a folder named `shared` where the user stands would be imported as ours.
-            *(sys.executable, "-P", "-m", Outcome.__module__, *self._caps),
+            *(sys.executable, "-P", "-m", Compiled.__module__, *self._caps),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # Rust's last words may quote the caller's schema
@@ -118,7 +118,7 @@ class _Helper:
         line = await process.stdout.readline()
         if not line.endswith(b"\n"):
             raise _HelperDiedError(-await process.wait())
-        return json.decode(line, type=Outcome)
+        return json.decode(line, type=Compiled)
 
 
 def _field(constraint: StructuredOutputs) -> str:

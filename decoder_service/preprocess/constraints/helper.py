@@ -29,7 +29,9 @@ from splitserve.protocol.records import StructuredOutputs
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class Compiled(msgspec.Struct, frozen=True):
+    """A grammar in llguidance's form, or why there is none."""
+
     grammar: str = ""
     refusal: str = ""
     cpu_seconds: float = 0.0
@@ -48,20 +50,20 @@ def translate(constraint: StructuredOutputs) -> str:
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
 
 
-def _compile(constraint: StructuredOutputs, tokenizer: LLTokenizer) -> Outcome:
+def _compile(constraint: StructuredOutputs, tokenizer: LLTokenizer) -> Compiled:
     began = time.thread_time()
     try:
         grammar = translate(constraint)
         next_mask(new_matcher(tokenizer, grammar))  # a grammar that no text can start shows here
     except GrammarError as error:
-        return Outcome(refusal=str(error))
+        return Compiled(refusal=str(error))
     except RecursionError:
-        return Outcome(refusal="it nests too deeply")
+        return Compiled(refusal="it nests too deeply")
     except json.JSONDecodeError as error:
-        return Outcome(refusal=f"it is not JSON ({error})")
+        return Compiled(refusal=f"it is not JSON ({error})")
     except ValueError as error:
-        return Outcome(refusal=explain(str(error)))
-    return Outcome(grammar, cpu_seconds=time.thread_time() - began)
+        return Compiled(refusal=explain(str(error)))
+    return Compiled(grammar, cpu_seconds=time.thread_time() - began)
 
 
 def _serve(cpu_seconds: float) -> None:
@@ -70,8 +72,8 @@ def _serve(cpu_seconds: float) -> None:
     try:
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-            outcome = _compile(msgspec.json.decode(line, type=StructuredOutputs), tokenizer)
-            sys.stdout.buffer.write(msgspec.json.encode(outcome) + b"\n")
+            compiled = _compile(msgspec.json.decode(line, type=StructuredOutputs), tokenizer)
+            sys.stdout.buffer.write(msgspec.json.encode(compiled) + b"\n")
             sys.stdout.buffer.flush()
     except MemoryError:
         os.abort()  # as Rust does

@@ -74,6 +74,7 @@ _ZOD_PATTERNS = {
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
     r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": rf"^P(?:\d+W|{_DAYS}(?:{_TIME})?|{_TIME})$",
 }
+_ZOD_UUID = "^([0-9a-fA-F]{8}-[0-9a-fA-F]{4}-"
 _ZOD_TIME = r"^(?:[01]\d|2[0-3]):[0-5]\d"
 
 # pydantic's Decimal, by the numbers in its pattern: all digits, whole digits and decimal places.
@@ -94,9 +95,7 @@ def only_names_pattern(format_name: str, pattern: str) -> bool:
     """zod writes its own name for a pattern as the format. Its `time` has no time zone."""
     if format_name == "time":
         return pattern.startswith(_ZOD_TIME)
-    if format_name in FORMATS:
-        return format_name.startswith("base64")
-    return format_name not in _BUILT_IN_FORMATS
+    return format_name not in _BUILT_IN_FORMATS and format_name not in FORMATS
 
 
 def without_look_ahead(pattern: str) -> list[str]:
@@ -116,9 +115,11 @@ def without_look_ahead(pattern: str) -> list[str]:
 def as_one_pattern(rule: dict[str, Any]) -> str | None:
     """A pattern for a string's schema, if one of its keywords says it all."""
     pattern, name = rule.get("pattern"), rule.get("format")
-    if isinstance(pattern, str) and rule.keys() <= {"pattern", "format"}:  # zod writes both
+    if isinstance(pattern, str) and rule.keys() <= {"pattern", "format"}:
         first, *others = without_look_ahead(pattern)
-        return None if others else first
+        says_all = not isinstance(name, str) or only_names_pattern(name, pattern)
+        says_all |= pattern in _ZOD_PATTERNS or (name == "uuid" and pattern.startswith(_ZOD_UUID))
+        return first if says_all and not others else None
     if isinstance(name, str) and rule.keys() == {"format"} and name in _KEY_FORMATS:
         return f"^(?:{_KEY_FORMATS[name]})$"
     if rule.keys() <= {"minLength", "maxLength"} and all(type(n) is int for n in rule.values()):

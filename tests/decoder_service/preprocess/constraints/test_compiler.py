@@ -65,6 +65,7 @@ def arm(tag):
         (schema({"type": "string", "pattern": "^(?=a)..|b"}), "look-around"),
         (schema({"type": "string", "pattern": "^(?=a)?b"}), "look-around"),
         (schema({"propertyNames": {"pattern": "a", "maxLength": 3}}), "`propertyNames` must"),
+        (schema({"propertyNames": {"pattern": "a", "format": "uuid"}}), "`propertyNames` must"),
         (schema({"oneOf": [arm(["a", "b"]), arm(["b"])]}), "may overlap"),
         (schema({"oneOf": [arm([1]), arm([1.0])]}), "may overlap"),
         (schema(linked_definitions(3000)), "nests too deeply"),
