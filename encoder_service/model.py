@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -28,8 +27,8 @@ _BATCH_PATCHES = {"cuda": 8192, "cpu": 0}
 @dataclass
 class EncoderModel:
     settings: EncoderSettings
-    folder: Path  # of the checkpoint
-    digest: str  # likewise
+    checkpoint: Checkpoint
+    digest: str  # of the checkpoint
     dtype: str
     device: Device
     ops: Ops
@@ -46,7 +45,7 @@ class EncoderModel:
         device = open_device(resolve(settings.device))
         with ThreadPoolExecutor(1) as beside:
             digest = beside.submit(checkpoint.digest)
-            model = cls(settings, checkpoint.folder, "", dtype, device, load_ops(device.place))
+            model = cls(settings, checkpoint, "", dtype, device, load_ops(device.place))
             model.loaded = model._read(checkpoint)
         heap.trim()
         model.digest = digest.result()
@@ -109,9 +108,8 @@ class EncoderModel:
             return load_adapter(Setup(checkpoint, dtype, self.ops, most_pixels, self.device.place))
 
     def _read_again(self) -> Adapter[Any]:
-        checkpoint = Checkpoint(self.folder)
-        if checkpoint.digest() == self.digest:
-            adapter = self._read(checkpoint)
+        if not self.checkpoint.has_changed():
+            adapter = self._read(self.checkpoint)
             if self._fingerprint_with(adapter) == self.fingerprint:
                 return adapter
         raise StartupError("The checkpoint has changed since the start.")

@@ -93,7 +93,8 @@ class EncoderSleep:
         try:
             self._model.wake()
         except SplitserveError as error:
-            return f"{error} Put the same checkpoint back in '{self._model.folder}' and wake again."
+            folder = self._model.checkpoint.folder
+            return f"{error} Put the same checkpoint back in '{folder}' and wake again."
         except (torch.OutOfMemoryError, MemoryError):
             return f"{self._model.device.place} has no room for it; free memory and wake again."
         except Exception:

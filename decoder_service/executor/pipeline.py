@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 from msgspec import structs
 
@@ -38,7 +37,6 @@ class Pipeline:
         checkpoint: Checkpoint,
     ) -> None:
         self._configs, self._new_executor, self._checkpoint = configs, executor, checkpoint
-        self._file_stamps = _file_stamps(checkpoint.folder)  # before anything reads the files
         self._step_timeout_s = configs[0].settings.step_timeout
         self._answer_timeout_s = max(self._step_timeout_s, _LEAST_ANSWER_TIMEOUT_S)
         self._executor: Executor | None = None
@@ -201,18 +199,12 @@ class Pipeline:
         return [report for report in reports if isinstance(report, Acknowledged)]
 
     def _checkpoint_change(self) -> str | None:
-        folder = self._checkpoint.folder
-        stamps = _file_stamps(folder)
         try:
-            # Hashing takes as long as loading, so it is done only if a file was touched.
-            if (
-                stamps == self._file_stamps
-                or Checkpoint(folder).digest() == self._checkpoint.digest()
-            ):
-                self._file_stamps = stamps
+            if not self._checkpoint.has_changed():
                 return None
         except StartupError as error:
             return str(error)
+        folder = self._checkpoint.folder
         return f"The checkpoint in '{folder}' has changed; restore it, or restart the server."
 
 
@@ -229,16 +221,6 @@ def _merged(results: list[StepResult]) -> StepResult:
         timings = tuple(timing for each in results for timing in each.timings)
         result = structs.replace(result, timings=timings)
     return result
-
-
-def _file_stamps(folder: Path) -> dict[str, tuple[int, ...]]:
-    """No write leaves a file's change time as it was, and no program can set it back."""
-    stamps: dict[str, tuple[int, ...]] = {}
-    for path in folder.glob("*.*"):
-        with suppress(OSError):
-            status = path.stat()
-            stamps[path.name] = status.st_ino, status.st_size, status.st_ctime_ns
-    return stamps
 
 
 def _refusal(answers: list[Acknowledged]) -> str | None:
