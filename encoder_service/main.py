@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import NoReturn
 
 from encoder_service.api.servicer import EncoderServicer
+from encoder_service.families import check_config
 from encoder_service.memory_budget import check_memory_budget
 from encoder_service.model import EncoderModel
 from encoder_service.observer import EncoderObserver
@@ -110,7 +111,7 @@ async def serving(
 
 def _load(settings: EncoderSettings) -> EncoderModel:
     began = time.monotonic()
-    checkpoint = Checkpoint.resolve(settings.model, settings.revision)
+    checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
     log.info("Loading the encoder of %s.", settings.model)
     heap.begin_loading()
     model = EncoderModel.load(checkpoint, settings)

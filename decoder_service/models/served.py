@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from decoder_service.models import ModelSpec, describe_model
+from decoder_service.models.description import check_config
 from shared.model.checkpoint import Checkpoint
 from shared.region import Geometry
 from splitserve.protocol.errors import StartupError
@@ -27,7 +28,7 @@ class ServedModel:
     @classmethod
     def open(cls, settings: DecoderSettings) -> Self:
         """Blocks, for as long as a download takes."""
-        checkpoint = Checkpoint.resolve(settings.model, settings.revision)
+        checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
         spec = describe_model(checkpoint)
         max_length = settings.max_model_len or spec.max_positions
         if max_length > spec.max_positions:

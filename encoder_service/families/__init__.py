@@ -6,7 +6,7 @@ from typing import Any
 from encoder_service.families.adapter import Adapter, Setup
 from splitserve.protocol.errors import StartupError
 
-__all__ = ["Adapter", "Setup", "load_adapter"]
+__all__ = ["Adapter", "Setup", "check_config", "load_adapter"]
 
 # Each one's module and class. Not imported, since each brings in a part of transformers.
 _ADAPTERS = {
@@ -21,8 +21,7 @@ _ADAPTERS = {
 }
 
 
-def load_adapter(setup: Setup) -> Adapter[Any]:
-    config = setup.checkpoint.config
+def check_config(config: dict[str, Any]) -> None:
     model_type = str(config.get("model_type"))
     if model_type not in _ADAPTERS:
         raise StartupError(
@@ -34,6 +33,10 @@ def load_adapter(setup: Setup) -> Adapter[Any]:
             "The model's config sets quantization_config, which is not implemented; use a "
             "checkpoint without it."
         )
-    module, _, name = _ADAPTERS[model_type].rpartition(".")
+
+
+def load_adapter(setup: Setup) -> Adapter[Any]:
+    check_config(config := setup.checkpoint.config)
+    module, _, name = _ADAPTERS[config["model_type"]].rpartition(".")
     adapter: Adapter[Any] = getattr(import_module(f"{__name__}.{module}"), name)(setup)
     return adapter
