@@ -59,7 +59,7 @@ class InputProcessor:
         self._jobs, self._grammars = JobRunner(), GrammarCompiler()
         self._prompts = PromptBuilder(model, self.tokenizer, template, loaded.special_tokens_map)
         self._shared = SharedOptionBuilder(settings, model, self.tokenizer)
-        self._resolver = OptionResolver(settings, model)
+        self._resolver = OptionResolver(settings, model, self.tokenizer.skips_controls)
         self._calls: WeakValueDictionary[tuple[str, int], _Call] = WeakValueDictionary()
         self._context, self._vocab_size = model.max_length, model.spec.vocab_size
         self._max_unread = settings.max_unread_tokens

@@ -25,11 +25,12 @@ class ResolvedOptions(Struct, frozen=True, kw_only=True):
 
 
 class OptionResolver:
-    def __init__(self, settings: DecoderSettings, model: ServedModel) -> None:
+    def __init__(self, settings: DecoderSettings, model: ServedModel, skips_controls: bool) -> None:
         self._settings = settings
         self._defaults = {name: model.generation_config.get(name) for name in _MODEL_DEFAULTS}
         self._vocab_size = model.spec.vocab_size
         self._max_model_len = model.max_length
+        self._skips_controls = skips_controls  # by default
 
     def resolve(
         self, request: Request, prompt_length: int, shared: SharedOptions
@@ -47,6 +48,7 @@ class OptionResolver:
         if sampling.repetition_penalty is not None and not sampling.repetition_penalty > 0:
             raise InvalidRequestError("repetition_penalty must be above 0; 1 means none.")
 
+        skips = sampling.skip_special_tokens
         sampler = SamplerSpec(
             seed=number("seed", secrets.randbits(_SEED_BITS), -(2**63), 2**63 - 1),
             temperature=number("temperature", 1.0, 0.0, LARGEST),
@@ -73,7 +75,7 @@ class OptionResolver:
                 stop_tokens=shared.stop_tokens,
                 stop_strings=shared.stop_strings,
                 include_stop=bool(sampling.include_stop_str_in_output),
-                skip_special_tokens=sampling.skip_special_tokens is not False,
+                skip_special_tokens=self._skips_controls if skips is None else skips,
                 return_prompt=request.return_token_ids,
             ),
         )

@@ -59,6 +59,8 @@ class TextTokenizer:
         self._bytes.update((token_id, token.content.encode()) for token_id, token in added.items())
         self.digest = blake3(description.encode()).hexdigest()
         self.control_ids = frozenset(self._control_ids.values())
+        # Docling's models write their markup in control tokens, and without it only scraps remain.
+        self.skips_controls = "<doctag>" not in self._control_ids
         self.longest_token = max(map(len, self._bytes.values()))
 
     def control_id(self, token: str) -> int:

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from decoder_service.models.served import ServedModel
+from decoder_service.plan import Sample
 from decoder_service.preprocess.input_processor import InputProcessor
 from decoder_service.preprocess.media import MediaProcessor
 from splitserve import Message, Request, Sampling
@@ -56,6 +57,23 @@ def tokenized(processor, monkeypatch):
 
     monkeypatch.setattr(processor.tokenizer, "encode_all", watched)
     return texts
+
+
+def test_control_tokens_show_by_default_only_where_they_are_doctags(processor, folder):
+    def shown(processor, token, **options):
+        request = Request(prompt="a", sampling=Sampling(max_tokens=1, **options))
+        [generation] = prepare(processor, request)
+        [sequence] = generation.sequences
+        sequence.tokens.append(processor.tokenizer.control_id(token))
+        generation.add_sample(sequence, Sample(0, sequence.tokens[-1]))
+        return asyncio.run(generation.next_reply()).text
+
+    described = folder / "tokenizer.json"
+    described.write_text(described.read_text().replace("<row_4_col_4>", "<doctag>"))
+    docling = processor_of(folder)
+    assert shown(docling, "<doctag>") == "<doctag>"
+    assert shown(docling, "<doctag>", skip_special_tokens=True) == ""
+    assert shown(docling, "<end_of_utterance>") == shown(processor, "<row_4_col_4>") == ""
 
 
 def test_a_list_s_prompts_share_their_options_and_not_their_seed(processor, tokenized):
