@@ -71,7 +71,6 @@ class AsyncEngine:
                 start_components(self._settings, self.observer) as components,
                 aclosing(components.input_processor),
             ):
-                await self._meet_private_encoders(components)
                 self._components = components
                 on_ready()
                 log.info("Ready, with the %s kernels.", components.pipeline.workers[0].kernels)
@@ -207,12 +206,6 @@ class AsyncEngine:
     async def _let_requests_finish(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._limiter.until_empty(), self._settings.drain_timeout)
-
-    async def _meet_private_encoders(self, components: Components) -> None:
-        """Those of `serve` start beside us. Once ready, we should have our final fingerprint."""
-        if components.encoders and any(name.startswith("unix:") for name in self._settings.encoder):
-            with suppress(UnavailableError):
-                await components.encoders.wait_for_fingerprint()
 
 
 def _pool_status(pool: PagePool | BlockPool, quarantined: int = 0) -> PoolStatus:

@@ -82,8 +82,8 @@ async def start_components(
         if (context := _context_that_fits(settings, model, pipeline)) < model.max_length:
             model = replace(model, max_length=context)
             input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
-        if encoders and settings.mm_processor_kwargs:
-            await _check_media_options(settings, encoders)
+        if encoders:
+            await _meet_encoders(settings, encoders)
 
         blocks = BlockPool(
             region.geometry.blocks if region else 0, BLOCK_ROWS, region or NoRegion()
@@ -97,9 +97,11 @@ async def start_components(
         yield Components(model, input_processor, encoders, pipeline, loop, supervisor, sleep)
 
 
-async def _check_media_options(settings: DecoderSettings, encoders: EncoderClient) -> None:
-    """An encoder that comes later ends no stream: only the media that need these options fail."""
-    if any(name.startswith("unix:") for name in settings.encoder):  # it starts beside us
+async def _meet_encoders(settings: DecoderSettings, encoders: EncoderClient) -> None:
+    """Those of `serve` start beside us: once ready, we have their fingerprint and their verdict
+    on --mm-processor-kwargs. One that comes later ends no stream, and only media requests fail.
+    """
+    if any(name.startswith("unix:") for name in settings.encoder):
         with suppress(UnavailableError):
             await encoders.wait_for_fingerprint()
     if encoders.options_error:

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from decoder_service.encoder_client import EncoderClient
 from decoder_service.engine.encode_tasks import EncodeTasks
-from decoder_service.engine.pacer import PacedRequest, ReplyPacer
+from decoder_service.engine.pacer import ReplyPacer
 from decoder_service.engine.request import EngineRequest
 from decoder_service.engine.watchdog import Watchdog
 from decoder_service.executor import Pipeline
@@ -33,7 +33,7 @@ class StepLoop:
         self.tokens_sampled = 0
         self._pipeline = pipeline
         self._observer = observer
-        self._requests: dict[Sequence, PacedRequest] = {}
+        self._requests: dict[Sequence, EngineRequest] = {}
         self._pacer = ReplyPacer()
         self._changed = asyncio.Event()  # something has changed that may allow a new plan
         self._returned = asyncio.Event()  # a step has, or has been lost
@@ -48,7 +48,7 @@ class StepLoop:
             self._wake,
         )
 
-    def add(self, request: PacedRequest) -> None:
+    def add(self, request: EngineRequest) -> None:
         for sequence in request.sequences:  # they are alike, so only the first can be refused
             try:
                 self.scheduler.add(sequence)

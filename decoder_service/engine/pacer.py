@@ -2,7 +2,6 @@
 
 import asyncio
 from itertools import islice
-from typing import Protocol
 
 from decoder_service.engine.request import EngineRequest
 from decoder_service.scheduler.sequence import Sequence
@@ -12,11 +11,6 @@ BURST = 512  # so that a whole step goes out at once, unless steps come faster t
 _RETRY_S = 0.02
 
 
-class PacedRequest(EngineRequest, Protocol):
-    def flush(self, sequence: Sequence) -> None:
-        """Makes one reply of the tokens that the sequence has gained since its last one."""
-
-
 class ReplyPacer:
     """A token bucket. Below its rate no token waits.
 
@@ -24,12 +18,12 @@ class ReplyPacer:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[Sequence, PacedRequest] = {}  # longest first
+        self._waiting: dict[Sequence, EngineRequest] = {}  # longest first
         self._credit = 0.0
         self._credited_at = float("-inf")
         self._retry: asyncio.TimerHandle | None = None
 
-    def add(self, sequence: Sequence, request: PacedRequest) -> None:
+    def add(self, sequence: Sequence, request: EngineRequest) -> None:
         self._waiting[sequence] = request
 
     def release(self) -> None:

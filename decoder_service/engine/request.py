@@ -30,4 +30,7 @@ class EngineRequest(Protocol):
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
         """Returns whether the token ends its sequence. An error ends the whole request."""
 
+    def flush(self, sequence: Sequence) -> None:
+        """Makes one reply of the tokens that the sequence has gained since its last one."""
+
     def fail(self, error: SplitserveError) -> None: ...

@@ -42,7 +42,7 @@ class _Choice(Struct):
 
 
 class Generation:
-    """The step loop's `PacedRequest`."""
+    """The step loop's `EngineRequest`."""
 
     def __init__(
         self,

@@ -45,8 +45,6 @@ def main(socket: str, rank: str) -> None:
     # The pipeline's depth bounds both.
     commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
     reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
-    # gRPC wakes a waiting thread ten times a second to let signals in, and the listener takes none.
-    grpc._common.MAXIMUM_WAIT_TIMEOUT = 5.0  # type: ignore[attr-defined]
     channel = grpc.insecure_channel(f"unix:{socket}", CHANNEL_OPTIONS)
     attach = channel.stream_stream(
         f"/{SERVICE}/{METHOD}", msgpack.encode, msgpack.Decoder(Command).decode

@@ -286,7 +286,7 @@ class Sampling(_message.Message):
     include_stop_str_in_output: _builtins.bool
     """Keep in the text the stop string that ended it."""
     skip_special_tokens: _builtins.bool
-    """Leave control tokens out of the text. Default: true."""
+    """Leave control tokens out of the text. Default: true, except for Docling's models."""
     logprobs: _builtins.int
     """Report each generated token's log-probability, with this many alternatives (0 or more)."""
     prompt_logprobs: _builtins.int
