@@ -67,9 +67,8 @@ def _config_eos_tokens(
 def _tokenizer_eos(checkpoint: Checkpoint) -> list[int]:
     """A chat model's configs often name only its base model's end. vLLM stops at this one too."""
     config = checkpoint.read_json("tokenizer_config.json")
-    name = config.get("eos_token") or checkpoint.read_json("special_tokens_map.json").get(
-        "eos_token"
-    )
+    names = config if config.get("eos_token") else checkpoint.read_json("special_tokens_map.json")
+    name = names.get("eos_token")
     name = name.get("content") if isinstance(name, dict) else name
     added = config.get("added_tokens_decoder") or {
         token["id"]: token

@@ -139,9 +139,9 @@ def _with_tag(arm: Schema, name: str, document: Schema) -> Schema:
         definitions[key := f"tagged-arm.{len(definitions)}"] = copy
         return {"$ref": f"#/$defs/{key}"}
     if keyword := _union_keyword(arm):
-        return arm | {keyword: [_with_tag(inner, name, document) for inner in arm[keyword]]}
+        return {**arm, keyword: [_with_tag(inner, name, document) for inner in arm[keyword]]}
     required = _get(arm, "required", list)
-    return {"type": "object"} | arm | {"required": required + [name] * (name not in required)}
+    return {"type": "object", **arm, "required": required + [name] * (name not in required)}
 
 
 def _check_width(schema: Schema) -> None:
