@@ -186,7 +186,7 @@ class DecoderSettings(ServiceSettings):
     max_stop_strings: Annotated[int, Flag("The most stop strings in one request.", least=0)] = 256
     max_logprobs: Annotated[int, Flag("The most alternatives reported for a token.", least=0)] = 20
     max_schema_size: Annotated[
-        int, Flag("The largest schema, regex, list of choices or of bad words.", size=True)
+        int, Flag("The largest schema, regex, or list of choices, bad words or stops.", size=True)
     ] = MIB
     max_unread_tokens: Annotated[
         int, Flag("How many tokens a reader may fall behind before its stream is ended.")

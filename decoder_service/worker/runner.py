@@ -8,9 +8,9 @@ from decoder_service.models.program import Gather
 from decoder_service.models.transformer import Transformer
 from decoder_service.models.weights import Weights
 from decoder_service.plan import Chunk, NewSequence
-from decoder_service.tokenizer.grammar import GrammarTokenizer
 from decoder_service.worker.inputs import InputBatch
 from decoder_service.worker.messages import RankConfig
+from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.sampling.sampler import Sampler
 from decoder_service.worker.sampling.state import SamplerSlots
 from shared.device import Device
@@ -27,7 +27,7 @@ class ModelRunner:
         config: RankConfig,
         device: Device,
         ops: Ops,
-        tokenizer: GrammarTokenizer,
+        options: OptionRegistry,
         weights: Weights,
         caches: Caches,
         gather: Gather,
@@ -36,15 +36,15 @@ class ModelRunner:
         self._device = device
         self.inputs = inputs = InputBatch(config, device)
         # Enough for every sequence that can sample in one step, which so reads the head once.
-        self.logit_rows = min(max(slots, _LEAST_LOGIT_ROWS), inputs.max_rows) * shard.last
+        logit_rows = min(max(slots, _LEAST_LOGIT_ROWS), inputs.max_rows) * shard.last
         self.model = Transformer(
-            spec, shard, weights, caches, inputs.tensors, self.logit_rows, ops, gather
+            spec, shard, weights, caches, inputs.tensors, logit_rows, ops, gather
         )
         self.sampler = None
         if shard.last:
-            states = SamplerSlots(device, slots, spec.vocab_size, tokenizer)
+            states = SamplerSlots(device, slots, spec.vocab_size, options)
             tokens = inputs.tensors.tokens
-            self.sampler = Sampler(ops.sampler, device, states, tokens, self.logit_rows)
+            self.sampler = Sampler(ops.sampler, device, states, tokens, logit_rows)
         # The settings alone decide this, since a stage's ranks must gather the same rows.
         self._sizes = []
         if device.captures_graphs and not config.settings.enforce_eager:

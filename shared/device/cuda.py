@@ -4,8 +4,8 @@ import ctypes
 import gc
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
@@ -73,6 +73,17 @@ class CudaDriver:
                 raise OSError(f"{function} gave {code} ({(name.value or b'unknown').decode()})")
 
 
+@contextmanager
+def _reporting_memory() -> Iterator[None]:
+    """A graph's memory is the driver's, whose lack of it torch raises as any other error."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise
+
+
 class CudaDevice(Device):
     captures_graphs = True
 
@@ -120,7 +131,7 @@ class CudaDevice(Device):
         # Graphs never run at once, and keep nothing between runs, so they share their scratch.
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        with torch.cuda.stream(self._capturing):
+        with _reporting_memory(), torch.cuda.stream(self._capturing):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on
             try:
                 run()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.nn.functional import pad
 
 from decoder_service.models.shard import Shard, Split
 from decoder_service.worker.distributed.groups import (
@@ -80,12 +81,16 @@ class Transport:
         """Give this rank's columns of `matrix` to the stage's other ranks, and fill in theirs."""
         if self._columns is None:
             return
-        own = matrix[:, split.own]
+        own, widths = matrix[:, split.own], [len(share) for share in split.shares]
+        parts = matrix.new_empty(len(widths), len(matrix), max(widths))
+        if min(widths) == max(widths):  # as nearly always, in few calls, which a GPU waits for
+            self._columns.all_gather(list(parts), own.contiguous())
+            matrix.unflatten(1, (len(widths), -1)).copy_(parts.transpose(0, 1))
+            return
         # The backends want shares of one size.
-        padded = matrix.new_zeros(len(matrix), max(map(len, split.shares)))
-        padded[:, : own.shape[1]] = own
-        parts = [torch.empty_like(padded) for _ in split.shares]
-        self._columns.all_gather(parts, padded)
+        self._columns.all_gather(
+            list(parts), pad(own, (0, max(widths) - own.shape[1])).contiguous()
+        )
         for share, part in zip(split.shares, parts, strict=True):
             matrix[:, share.start : share.stop] = part[:, : len(share)]
 

@@ -1,7 +1,6 @@
 """Has the device prove that padded steps in graphs give the bits of steps launched one by one."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from msgspec import structs
@@ -12,9 +11,9 @@ from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import Chunk, NewSequence, SamplerSpec
-from decoder_service.tokenizer.grammar import GrammarTokenizer
 from decoder_service.worker.messages import RankConfig, RankSettings
 from decoder_service.worker.runner import ModelRunner
+from decoder_service.worker.sampling.registry import OptionRegistry
 from shared.device import Device
 from shared.model.paging import pages_for
 from shared.ops import load_ops
@@ -35,6 +34,7 @@ class GraphTrial(Trial, frozen=True):
 
     subject = "steps"
     candidates = ("graphs",)
+    must_be_faster = False  # one large layer on plain tiles hides the host's time, which they save
 
     @classmethod
     def of(cls, config: RankConfig) -> "GraphTrial":
@@ -56,16 +56,16 @@ class GraphTrial(Trial, frozen=True):
         spec, ops, shapes = self.spec, load_ops(device.place), weight_shapes(self.spec)
 
         def seeded(name: str) -> Tensor:
-            return torch.randn(shapes[name], device=device.place) * shapes[name][-1] ** -0.5
+            return torch.randn(shapes[name], device=device.place).mul_(shapes[name][-1] ** -0.5)
 
         weights = load_weights(seeded, spec, Shard(), getattr(torch, self.dtype), ops)
         prompts = torch.randint(_VOCABULARY, (len(_STEPS[0]), _CONTEXT)).tolist()
-        unused = GrammarTokenizer(Path(), _VOCABULARY, ())
+        options = OptionRegistry(None)
 
         def form(name: str) -> Form:
             config = self._config(eager=name == PLAIN)
             caches = new_caches(spec, Shard(), ops, len(prompts) * _PAGES, weights.dtype)
-            runner = ModelRunner(config, device, ops, unused, weights, caches, lambda *_: None)
+            runner = ModelRunner(config, device, ops, options, weights, caches, lambda *_: None)
             runner.capture_graphs()
             runner.open_slots(
                 NewSequence(slot, tuple(prompt), _CONTEXT, SamplerSpec())

@@ -45,7 +45,8 @@ def profile_run(
         buffer.zero_()
     if shard.first:
         runner.model.embed(count, deep=True)
-    runner.model.forward(count, deep=True)
+    for rows in 1, count:  # few rows take other kernels
+        runner.model.forward(rows, deep=True)
     if runner.sampler is not None:
         runner.sampler.launch(plan, runner.model.logits, collect=lambda: None)
     return runner
@@ -70,4 +71,4 @@ def _largest_plan(config: RankConfig, rows: int) -> Plan:
 
 def _gather(matrix: Tensor, split: Split) -> None:
     """Takes the memory of a real gather. The other ranks may be waiting for the device's lock."""
-    matrix.copy_(matrix.new_zeros(2, *matrix.shape)[0])
+    matrix.copy_(matrix.new_zeros(3, *matrix.shape)[0])

@@ -1,7 +1,7 @@
 """What a caller of `autotune` describes."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 from torch import Tensor
@@ -20,6 +20,8 @@ class Form(NamedTuple):
 
 class Trial(Struct, frozen=True):
     """One choice. It is pickled to the child, and its `repr` is its key in the cache."""
+
+    must_be_faster: ClassVar[bool] = True  # or else equal bits are enough to replace the plain form
 
     @property
     def subject(self) -> str:

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from shared.device import Device
 from shared.device.nvidia import driver_cuda
@@ -24,7 +24,7 @@ def autotune(
 ) -> tuple[AutotuneResult, ...]:
     """One result for each trial. Put those that matter most first, since time may run out.
 
-    The call takes at most `budget_s`, and a candidate that takes `candidate_s` is hanging. It holds
+    The trials take at most `budget_s`, and a candidate that takes `candidate_s` is hanging. It holds
     the device's lock shared, so never call it from inside `Device.measure`.
     """
     deadline = time.monotonic() + budget_s
@@ -38,8 +38,7 @@ def autotune(
     with cache.locked(trials, budget_s), closing(tuner):
         for done, trial in enumerate(trials, 1):
             if (result := cache.read(trial)) is None:
-                time.sleep(_TURN_S)
-                with device.loading():  # the child allocates, and rests in between
+                with tuner.turn():
                     result, lasting = tuner.run(trial)
                 if lasting:
                     cache.write(trial, result)
@@ -61,6 +60,15 @@ class _Tuner:
         self._child: TrialProcess | None = None
         self._fatal: dict[str, str] = {}  # forms that cost a child, and get no second one
         self._begun = False  # time that runs out before this went on a slow start, or on a wait
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """The child allocates only in here. Waiting while another process measures is free."""
+        began = time.monotonic()
+        time.sleep(_TURN_S)
+        with self._device.loading():
+            self._deadline += time.monotonic() - began
+            yield
 
     def close(self) -> None:
         if self._child is not None:
@@ -87,7 +95,8 @@ class _Tuner:
         for name, reason in dropped.items():
             if reason != _OUT_OF_TIME:
                 log.warning("Dropped %s for %s: it %s.", name, trial.subject, reason)
-        return _result(trial, seconds, dropped), self._begun
+        crowded = any("OutOfMemory" in reason for reason in dropped.values())
+        return _result(trial, seconds, dropped), self._begun and not crowded
 
     def _begin(self, trial: Trial, seconds: dict[str, float]) -> None:
         """The plain form has no deadline of its own, since it also waits for the child's start."""
@@ -114,7 +123,8 @@ class _Tuner:
 
 
 def _result(trial: Trial, seconds: dict[str, float], dropped: dict[str, str]) -> AutotuneResult:
-    kept = min(seconds, key=seconds.__getitem__, default=PLAIN)
+    eligible = [name for name in seconds if trial.must_be_faster or name != PLAIN]
+    kept = min(eligible, key=seconds.__getitem__, default=PLAIN)
     return AutotuneResult(
         subject=trial.subject,
         kept=kept,

@@ -205,9 +205,9 @@ def _cutoff(
             to_a += tl.where(keys <= a.to(tl.int32), weights, 0)
             to_b += tl.where(keys <= b.to(tl.int32), weights, 0)
             to_c += tl.where(keys <= c.to(tl.int32), weights, 0)
-        low, high, ahead = _narrowed(low, high, ahead, a, tl.sum(to_a, 0), wanted)
-        low, high, ahead = _narrowed(low, high, ahead, b, tl.sum(to_b, 0), wanted)
-        low, high, ahead = _narrowed(low, high, ahead, c, tl.sum(to_c, 0), wanted)
+        low, high, ahead = _narrowed(low, high, ahead, a, tl.sum(to_a, 0), wanted, BY_MASS)
+        low, high, ahead = _narrowed(low, high, ahead, b, tl.sum(to_b, 0), wanted, BY_MASS)
+        low, high, ahead = _narrowed(low, high, ahead, c, tl.sum(to_c, 0), wanted, BY_MASS)
     size = tl.abs(low).to(tl.int32).to(tl.float32, bitcast=True)
     value = tl.where(low > 0, -size, size)
     each = tl.maximum(_weight(value, BY_MASS).to(tl.int64), 1)
@@ -222,10 +222,14 @@ def _narrowed(
     key: tl.tensor,
     weight: tl.tensor,
     wanted: tl.tensor,
+    BY_MASS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     short = weight < wanted
     high = tl.where(short, high, tl.minimum(high, key))
-    return tl.where(short, key + 1, low), high, tl.where(short, weight.to(tl.int64), ahead)
+    low = tl.where(short, key + 1, low)
+    if not BY_MASS:  # any key in the gap after the last wanted token will do
+        low = tl.where(weight == wanted, high, low)
+    return low, high, tl.where(short, weight.to(tl.int64), ahead)
 
 
 @inline

@@ -9,7 +9,7 @@ from tests.support.servers import serve
 pytestmark = pytest.mark.ci
 
 GRAPHS = """
-import os, sys, time
+import os, sys
 
 if {"decoder_service.worker", "shared.ops.autotune"} & set(sys.orig_argv):
     from decoder_service.models.transformer import Transformer
@@ -19,11 +19,9 @@ if {"decoder_service.worker", "shared.ops.autotune"} & set(sys.orig_argv):
 
     def planted_forward(self, count, deep):
         forward(self, count, deep)
-        if not self._graphs:
-            time.sleep(0.02)  # as launches from Python cost a GPU, so that graphs win the timing
-        elif fault == "bits":
+        if self._graphs and fault == "bits":
             self.hidden[0, 0] *= 1 + 2**-20
-        elif fault == "death":
+        if self._graphs and fault == "death":
             os._exit(1)
 
     CpuDevice.captures_graphs, Transformer.forward = True, planted_forward
