@@ -24,8 +24,8 @@ def autotune(
 ) -> tuple[AutotuneResult, ...]:
     """One result for each trial. Put those that matter most first, since time may run out.
 
-    The trials take at most `budget_s`, and a candidate that takes `candidate_s` is hanging. It holds
-    the device's lock shared, so never call it from inside `Device.measure`.
+    The trials take at most `budget_s`, and a candidate that takes `candidate_s` is hanging. It
+    holds the device's lock shared, so never call it from inside `Device.measure`.
     """
     deadline = time.monotonic() + budget_s
     cache = ResultCache(device.kind, str(driver_cuda()), ops.name, ops.build)
