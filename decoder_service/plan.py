@@ -74,7 +74,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     rows: tuple[EmbeddingRows, ...] = ()
 
 
-class Load(Struct, frozen=True):
+class EmbeddingLoad(Struct, frozen=True):
     """Where an item lies in the region. Ranks copy the ready rows that they do not have yet."""
 
     item: int  # its grant's number, never reused
@@ -90,7 +90,7 @@ class Plan(Struct, frozen=True):
     closes: tuple[int, ...] = ()  # slots; no step in flight uses them
     drops: tuple[int, ...] = ()  # items; likewise
     opens: tuple[NewSequence, ...] = ()
-    loads: tuple[Load, ...] = ()  # every item that a chunk's `rows` name
+    loads: tuple[EmbeddingLoad, ...] = ()  # every item that a chunk's `rows` name
     chunks: tuple[Chunk, ...] = ()
     timed: bool = False  # a trace wants to know what each rank did
 

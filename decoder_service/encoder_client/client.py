@@ -139,7 +139,7 @@ class EncoderClient:
         async def start(link: EncoderLink) -> None:
             if link.present:
                 with _left_out_on_failure():
-                    await link.controls.start_profile(kind)
+                    await link.admin.start_profile(kind)
                     self._profiled.append(link)
 
         await self._pool.on_each(start)
@@ -151,7 +151,7 @@ class EncoderClient:
         async def stop(link: EncoderLink) -> bytes:
             if link in profiled:
                 with _left_out_on_failure():
-                    return await link.controls.stop_profile()
+                    return await link.admin.stop_profile()
             return b""
 
         traces = enumerate(await self._pool.on_each(stop))

@@ -11,7 +11,7 @@ from typing import NoReturn
 import grpc
 import msgspec
 
-from decoder_service.encoder_client.controls import Controls
+from decoder_service.encoder_client.admin import EncoderAdminClient
 from shared.serving import rpc
 from splitserve.protocol.errors import UnavailableError
 from splitserve.protocol.records import EncoderStatus
@@ -68,7 +68,7 @@ class EncoderLink:
         self.metadata = rpc.call_metadata(settings)
         self._channel = rpc.open_channel(address, settings, name)
         self.stub = encoder_pb2_grpc.EncoderStub(self._channel)
-        self.controls = Controls(address, self.stub, settings)
+        self.admin = EncoderAdminClient(address, self.stub, settings)
         self._decoder, self._objection, self._on_change = decoder, objection, on_change
         self._info = pb.EncoderInfo()  # from the last handshake that was answered
         self._accepted = False
@@ -120,7 +120,7 @@ class EncoderLink:
         await self._refresh_if_there()
         if self.present and not self._info.users and (level := self._decoder.sleep_level):
             try:
-                await self.controls.sleep(level)
+                await self.admin.sleep(level)
             except UnavailableError:
                 await self._refresh_if_there()
                 if self.present:  # a dead one has no memory to free
@@ -132,7 +132,7 @@ class EncoderLink:
         await self._refresh_if_there()
         if self.state.startswith(SLEEPING):
             try:
-                await self.controls.wake()
+                await self.admin.wake()
             except UnavailableError:
                 await self._refresh_if_there()
                 if self.state.startswith(SLEEPING):

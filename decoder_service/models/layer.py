@@ -1,6 +1,6 @@
 """A layer: a mixer and then a feed-forward, each between its norms and around a residual.
 
-hidden += output_norm(block(input_norm(hidden)))      most families have no output norms
+hidden += output_norm(sublayer(input_norm(hidden)))   most families have no output norms
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,24 +8,24 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from decoder_service.models import feed_forwards, mixers
-from decoder_service.models.block import (
+from decoder_service.models.shard import Shard
+from decoder_service.models.spec import ModelSpec
+from decoder_service.models.sublayer import (
     AllGather,
-    Block,
     BufferShape,
     Call,
     ForwardBatch,
     LayerReader,
     Shapes,
+    Sublayer,
 )
-from decoder_service.models.shard import Shard
-from decoder_service.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
     from shared.ops import Ops
 
-Caches = list[list[object]]  # for each of a rank's layers, each block's
+Caches = list[list[object]]  # for each of a rank's layers, each sublayer's
 
 # The input norm and the output norm of the mixer, and of the feed-forward.
 _PRE_NORMS = ("input_layernorm",), ("post_attention_layernorm",)
@@ -35,14 +35,14 @@ _SANDWICH_NORMS = (
 )
 
 
-class _Sublayer(NamedTuple):
-    kind: type[Block]
+class _SublayerSpec(NamedTuple):
+    kind: type[Sublayer]
     norms: tuple[str, ...]
 
 
-def _sublayers(spec: ModelSpec, index: int) -> Iterator[_Sublayer]:
+def _specs(spec: ModelSpec, index: int) -> Iterator[_SublayerSpec]:
     kinds = mixers.KINDS[spec.mixers[index]], feed_forwards.KINDS[spec.feed_forwards[index]]
-    return map(_Sublayer, kinds, _SANDWICH_NORMS if spec.output_norms else _PRE_NORMS)
+    return map(_SublayerSpec, kinds, _SANDWICH_NORMS if spec.output_norms else _PRE_NORMS)
 
 
 def weight_shapes(spec: ModelSpec) -> Shapes:
@@ -54,7 +54,7 @@ def weight_shapes(spec: ModelSpec) -> Shapes:
     )
     shapes: Shapes = {f"{prefix}embed_tokens.weight": table, f"{prefix}norm.weight": (vector,)}
     for index in range(spec.layers):
-        for kind, norms in _sublayers(spec, index):
+        for kind, norms in _specs(spec, index):
             own = kind.weight_shapes(spec) | {f"{name}.weight": (vector,) for name in norms}
             shapes |= {f"{prefix}layers.{index}.{name}": shape for name, shape in own.items()}
     return shapes | {spec.head_weight: table}
@@ -62,13 +62,13 @@ def weight_shapes(spec: ModelSpec) -> Shapes:
 
 def page_values(spec: ModelSpec, shard: Shard) -> int:
     """How many numbers a rank's layers cache for each page of tokens."""
-    kinds = (kind for index in shard.layers(spec) for kind, _ in _sublayers(spec, index))
+    kinds = (kind for index in shard.layers(spec) for kind, _ in _specs(spec, index))
     return sum(kind.page_values(spec, shard) for kind in kinds)
 
 
 def new_caches(spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype") -> Caches:
     return [
-        [kind.new_cache(spec, shard, ops, pages, dtype) for kind, _ in _sublayers(spec, index)]
+        [kind.new_cache(spec, shard, ops, pages, dtype) for kind, _ in _specs(spec, index)]
         for index in shard.layers(spec)
     ]
 
@@ -77,33 +77,35 @@ class Layer:
     def __init__(self, reader: LayerReader) -> None:
         self.index, self._spec = reader.index, reader.spec
         self._columns = reader.shard.columns(reader.spec.hidden_size)
-        sublayers = list(_sublayers(reader.spec, reader.index))
-        self._blocks = [kind(reader) for kind, _ in sublayers]
-        self._norms = [list(map(reader.norm, names)) for _, names in sublayers]
+        specs = list(_specs(reader.spec, reader.index))
+        self._sublayers = [kind(reader) for kind, _ in specs]
+        self._norms = [list(map(reader.norm, names)) for _, names in specs]
 
     def tensors(self) -> "Iterator[Tensor]":
-        for block, norms in zip(self._blocks, self._norms, strict=True):
-            yield from (*block.tensors(), *norms)
+        for sublayer, norms in zip(self._sublayers, self._norms, strict=True):
+            yield from (*sublayer.tensors(), *norms)
 
     def buffers(self) -> dict[str, BufferShape]:
         shapes = {"normed": BufferShape(self._spec.hidden_size, operand=True)}
         if self._spec.output_norms:
             shapes["projected"] = BufferShape(self._spec.hidden_size)
-        return shapes | {name: shape for b in self._blocks for name, shape in b.buffers().items()}
+        for sublayer in self._sublayers:
+            shapes |= sublayer.buffers()
+        return shapes
 
     def calls(
         self, batch: ForwardBatch, caches: Sequence[object], hidden: "Tensor"
     ) -> Iterator[Call]:
-        """Update `hidden` in place. `caches` has one entry for each block."""
+        """Update `hidden` in place. `caches` has one entry for each sublayer."""
         ops, eps, own = batch.ops, self._spec.norm_eps, self._columns.own
         normed = batch.buffers["normed"]
-        for block, cache, norms in zip(self._blocks, caches, self._norms, strict=True):
+        for sublayer, cache, norms in zip(self._sublayers, caches, self._norms, strict=True):
             yield partial(ops.norm, hidden, norms[0], normed, eps)
             if self._spec.output_norms:
                 projected = batch.buffers["projected"]
-                yield from block.calls(batch, cache, normed, projected[:, own], None)
+                yield from sublayer.calls(batch, cache, normed, projected[:, own], None)
                 yield AllGather(projected, self._columns)
                 yield partial(ops.norm, projected, norms[1], hidden, eps, residual=hidden)
             else:
-                yield from block.calls(batch, cache, normed, hidden[:, own], hidden[:, own])
+                yield from sublayer.calls(batch, cache, normed, hidden[:, own], hidden[:, own])
                 yield AllGather(hidden, self._columns)

@@ -5,8 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from decoder_service.models.block import AllGather, Call
 from decoder_service.models.shard import Split
+from decoder_service.models.sublayer import AllGather, Call
 
 Program = Callable[[], object]
 Capture = Callable[[Program], Program]  # `Ops.capture` or `Device.capture_graph`

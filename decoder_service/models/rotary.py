@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from decoder_service.models.block import Call
 from decoder_service.models.spec import ModelSpec, Rope
+from decoder_service.models.sublayer import Call
 from shared.ops import Ops
 
 

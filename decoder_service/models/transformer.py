@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decoder_service.models.block import AllGather, Call, ForwardBatch
 from decoder_service.models.layer import Caches
 from decoder_service.models.program import Capture, Gather, Program, compile_program
 from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
+from decoder_service.models.sublayer import AllGather, Call, ForwardBatch
 from decoder_service.models.weights import Weights
 from shared.ops import AttentionMetadata, Ops
 

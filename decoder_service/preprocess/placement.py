@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec import Struct
 
 from decoder_service.engine.request import MediaInput
-from decoder_service.scheduler.sequence import Placement, Run
+from decoder_service.scheduler.sequence import PlaceholderRange, Placement
 from decoder_service.tokenizer.text import TextTokenizer
 from shared.model.layout import Layout
 from splitserve.protocol.errors import InvalidRequestError
@@ -35,11 +35,11 @@ def place_rows(
     return Prompt(tuple(tokens), media, *_rotary(len(tokens), layouts, media))
 
 
-def _runs(layout: Layout, positions: Iterator[int]) -> tuple[Run, ...]:
+def _runs(layout: Layout, positions: Iterator[int]) -> tuple[PlaceholderRange, ...]:
     own = list(islice(positions, layout.rows))
     firsts = [row for row in range(len(own)) if not row or own[row] != own[row - 1] + 1]
     return tuple(
-        Run(own[first], first, end - first, layout.bidirectional)
+        PlaceholderRange(own[first], first, end - first, layout.bidirectional)
         for first, end in zip(firsts, [*firsts[1:], len(own)], strict=True)
     )
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from decoder_service.plan import (
     Chunk,
-    Load,
+    EmbeddingLoad,
     NewSequence,
     Plan,
     PromptScores,
@@ -135,7 +135,9 @@ class Scheduler:
             tuple(admission.closes),
             tuple(admission.drops),
             tuple(opens),
-            tuple(Load(item.id, item.blocks, item.rows, item.ready_rows) for item in items),
+            tuple(
+                EmbeddingLoad(item.id, item.blocks, item.rows, item.ready_rows) for item in items
+            ),
             tuple(chunks),
         )
         admission.closes.clear()

@@ -23,7 +23,7 @@ class WaitReason(StrEnum):
     ENCODER = "encoder"
 
 
-class Run(Struct, frozen=True):
+class PlaceholderRange(Struct, frozen=True):
     """Consecutive prompt positions that take consecutive rows of a media item."""
 
     position: int
@@ -40,7 +40,7 @@ class Placement(Struct, frozen=True):
     """Where the rows of one media item go in a prompt."""
 
     key: bytes
-    runs: tuple[Run, ...]
+    runs: tuple[PlaceholderRange, ...]
 
     @property
     def rows(self) -> int:
@@ -81,7 +81,7 @@ class Sequence:
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     held_items: dict[Item, int] = field(default_factory=dict)  # until this position is computed
-    runs: deque[tuple[Run, Item]] = field(default_factory=deque)  # those not wholly planned
+    runs: deque[tuple[PlaceholderRange, Item]] = field(default_factory=deque)  # not wholly planned
 
     computed: int = 0
     planned: int = 0
@@ -121,7 +121,7 @@ class Sequence:
                 break
         return max(0, end - self.planned)
 
-    def whole_runs(self) -> list[Run]:
+    def whole_runs(self) -> list[PlaceholderRange]:
         return [run for placement in self.media for run in placement.runs if run.whole]
 
     def uncut(self, count: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decoder_service.plan import Chunk, Load
+from decoder_service.plan import Chunk, EmbeddingLoad
 from shared.device import Copy, Device
 from shared.region import Mapping
 
@@ -16,7 +16,7 @@ class _Item:
     loaded: int = 0
 
 
-class BlockLoader:
+class EmbeddingLoader:
     def __init__(
         self, segment: str | None, row_width: int, dtype: torch.dtype, device: Device
     ) -> None:
@@ -41,7 +41,7 @@ class BlockLoader:
     def drop_all(self) -> None:
         self._items.clear()
 
-    def load(self, loads: tuple[Load, ...]) -> tuple[tuple[int, int, int], ...]:
+    def load(self, loads: tuple[EmbeddingLoad, ...]) -> tuple[tuple[int, int, int], ...]:
         """Start one batch of the rows that have become ready, and return each (item, rows, bytes).
 
         Later computing waits for it. The blocks must stay until the device has been synchronised.

@@ -14,7 +14,7 @@ from decoder_service.plan import Plan
 from decoder_service.tokenizer.grammar import GrammarTokenizer
 from decoder_service.worker.distributed.token_exchange import TokenExchange
 from decoder_service.worker.distributed.transport import Transport
-from decoder_service.worker.loader import BlockLoader
+from decoder_service.worker.loader import EmbeddingLoader
 from decoder_service.worker.memory.budget import breakdown
 from decoder_service.worker.memory.model_memory import ModelMemory
 from decoder_service.worker.messages import (
@@ -67,7 +67,7 @@ class Rank:
             stack.callback(device.profiler.stop)
             stack.callback(self._memory.set_memory_state, MemoryState("disk", kv_cache=False))
             segment, dtype = config.segment if shard.first else None, getattr(torch, config.dtype)
-            self._loader = BlockLoader(segment, spec.row_width, dtype, device)
+            self._loader = EmbeddingLoader(segment, spec.row_width, dtype, device)
             stack.callback(self._loader.close)
             try:
                 self._budget = self._memory.initialize(places.count(place), self._loader.most_bytes)

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from decoder_service.plan import Load
-from decoder_service.worker.loader import BlockLoader
+from decoder_service.plan import EmbeddingLoad
+from decoder_service.worker.loader import EmbeddingLoader
 from shared.device import Copy, open_device, resolve
 from shared.region import Geometry, Grant, Mapping, Region
 
@@ -30,7 +30,7 @@ def test_rows_reach_the_region_and_come_back_bit_for_bit(device, pinned, monkeyp
     with (
         closing(Region.create(Geometry(12, BLOCK_ROWS, WIDTH * 4))) as region,
         closing(Mapping.attach(region.name)) as writer,
-        closing(BlockLoader(region.name, WIDTH, torch.float32, device)) as loader,
+        closing(EmbeddingLoader(region.name, WIDTH, torch.float32, device)) as loader,
     ):
         writer.pin(device.pin)
         for item in 1, 2:  # the second finds the first one's bytes in every buffer
@@ -45,7 +45,7 @@ def test_rows_reach_the_region_and_come_back_bit_for_bit(device, pinned, monkeyp
             assert in_region == data.cpu().numpy().tobytes()
 
             for ready in 300, count:
-                loader.load((Load(item, BLOCKS, count, ready),))
+                loader.load((EmbeddingLoad(item, BLOCKS, count, ready),))
                 assert torch.equal(loader.rows(item), rows[:ready])
         assert not torch.equal(loader.rows(1), loader.rows(2))
 

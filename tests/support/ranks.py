@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from decoder_service.models import describe_model
 from decoder_service.models.shard import plan_shards
-from decoder_service.plan import Chunk, EmbeddingRows, Load, NewSequence, Plan, SamplerSpec
+from decoder_service.plan import Chunk, EmbeddingLoad, EmbeddingRows, NewSequence, Plan, SamplerSpec
 from decoder_service.worker.messages import Failed, RankConfig, RankSettings, Register, Step
 from shared.model.checkpoint import Checkpoint
 from shared.model.paging import PAGE_TOKENS
@@ -43,7 +43,7 @@ def write(region, item, blocks, rows):
         grant = Grant(region.name, item, blocks)
         mapping.write(RowWrite(grant, 0, rows.view(torch.uint8).numpy().tobytes()))
     region.revoke(blocks)
-    return Load(item, blocks, len(rows), len(rows))
+    return EmbeddingLoad(item, blocks, len(rows), len(rows))
 
 
 def starts(folder, *, dtype="float32", segment=None, rendezvous="", **flags):
@@ -133,7 +133,7 @@ class Job:
     count: int  # of tokens to generate
     sampler: SamplerSpec = field(default_factory=SamplerSpec)
     prompt_length: int | None = None  # if some of `tokens` were generated earlier
-    item: Load | None = None  # its rows stand for the tokens from position `item_at` on
+    item: EmbeddingLoad | None = None  # its rows stand for the tokens from position `item_at` on
     item_at: int = 0
     opening: dict = field(default_factory=dict)  # more fields of its `NewSequence`
 

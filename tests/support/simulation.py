@@ -12,7 +12,7 @@ from itertools import chain
 from decoder_service.plan import Sample, SamplerSpec, StepResult
 from decoder_service.scheduler.blocks import BlockPool
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
-from decoder_service.scheduler.sequence import Placement, Run, Sequence
+from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence
 from shared.model.paging import PAGE_TOKENS, pages_for
 
 BLOCK_ROWS = 4
@@ -139,7 +139,9 @@ def random_sequence(rng):
             key = rng.randrange(6)
             runs = []
             for piece in range(1 + key % 3):  # keys 0 and 3 look alike in the prompt, and so on
-                runs.append(Run(len(tokens), piece * RUN_ROWS, RUN_ROWS, whole=key >= 4))
+                runs.append(
+                    PlaceholderRange(len(tokens), piece * RUN_ROWS, RUN_ROWS, whole=key >= 4)
+                )
                 tokens += [ROW_TOKEN] * RUN_ROWS + [4] * (key % 3)
             media.append(Placement(b"%d" % key, tuple(runs)))
     return Sequence(

@@ -1,6 +1,6 @@
-"""The half of a layer that takes each token alone. `models/block.py` says how to add a kind."""
+"""The half of a layer that takes each token alone. See `models/sublayer.py` to add a kind."""
 
-from decoder_service.models.block import Block
 from decoder_service.models.feed_forwards.dense import DenseMLP
+from decoder_service.models.sublayer import Sublayer
 
-KINDS: dict[str, type[Block]] = {"dense": DenseMLP}
+KINDS: dict[str, type[Sublayer]] = {"dense": DenseMLP}

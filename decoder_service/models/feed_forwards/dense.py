@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from decoder_service.models.block import (
+from decoder_service.models.spec import ModelSpec
+from decoder_service.models.sublayer import (
     AllGather,
-    Block,
     BufferShape,
     Call,
     ForwardBatch,
     LayerReader,
     Shapes,
+    Sublayer,
     linear_shapes,
 )
-from decoder_service.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 
 
-class DenseMLP(Block):
+class DenseMLP(Sublayer):
     @staticmethod
     def weight_shapes(spec: ModelSpec) -> Shapes:
         return {

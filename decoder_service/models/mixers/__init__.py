@@ -1,6 +1,6 @@
-"""The half of a layer in which tokens see each other. `models/block.py` says how to add a kind."""
+"""The half of a layer in which tokens see each other. See `models/sublayer.py` to add a kind."""
 
-from decoder_service.models.block import Block
 from decoder_service.models.mixers.attention import Attention
+from decoder_service.models.sublayer import Sublayer
 
-KINDS: dict[str, type[Block]] = {"attention": Attention}
+KINDS: dict[str, type[Sublayer]] = {"attention": Attention}

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from decoder_service.models.block import (
+from decoder_service.models.shard import Shard
+from decoder_service.models.spec import ModelSpec
+from decoder_service.models.sublayer import (
     AllGather,
-    Block,
     BufferShape,
     Call,
     ForwardBatch,
     LayerReader,
     Shapes,
+    Sublayer,
     linear_shapes,
 )
-from decoder_service.models.shard import Shard
-from decoder_service.models.spec import ModelSpec
 from shared.model.paging import PAGE_TOKENS
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _Q, _K, _V, _OUTPUT = (f"self_attn.{name}_proj" for name in "qkvo")
 _HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
 
-class Attention(Block):
+class Attention(Sublayer):
     @staticmethod
     def weight_shapes(spec: ModelSpec) -> Shapes:
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim

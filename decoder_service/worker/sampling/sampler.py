@@ -13,14 +13,14 @@ from decoder_service.tokenizer.grammar import GrammarError
 from decoder_service.worker.sampling.scoring import digest, read_scores, score_width
 from decoder_service.worker.sampling.state import SamplerSlots, SamplerState
 from shared.device import Device
-from shared.ops.sampling.interface import Drawn, GrammarMasks, SamplerOps, SamplerRows
+from shared.ops.sampling.interface import DrawStatus, GrammarMasks, SamplerOps, SamplerRows
 
 Logits = Callable[[Tensor], Tensor]  # of the step's rows that an int32 vector names
 
 _ERRORS: dict[int, str] = {
-    Drawn.ALL_FORBIDDEN: "The sampling options forbid every token; relax bad_words, "
+    DrawStatus.ALL_FORBIDDEN: "The sampling options forbid every token; relax bad_words, "
     "no_repeat_ngram_size, min_tokens or structured_outputs.",
-    Drawn.NOT_FINITE: "The model's logits are NaN or infinite. The request is not at fault: "
+    DrawStatus.NOT_FINITE: "The model's logits are NaN or infinite. The request is not at fault: "
     "check the weights, or serve the model with a wider --dtype.",
 }
 
@@ -60,7 +60,7 @@ class PendingSamples:
                 raw, processed = self.digested[row]
                 digests = digest(raw), digest(processed)
             error = _ERRORS.get(outcomes[row]) or self.errors.get(row)
-            fault = outcomes[row] == Drawn.NOT_FINITE
+            fault = outcomes[row] == DrawStatus.NOT_FINITE
             samples.append(Sample(slot, token, scores[row], digests, error, fault))
         return tuple(samples)
 

@@ -19,7 +19,7 @@ _ENOUGH_TIMING_S = 0.2
 _REASON_CHARACTERS = 200
 
 
-class Prover:
+class CandidateChecker:
     """Holds one trial's inputs, and the bits of its plain form."""
 
     def __init__(self, device: Device) -> None:
@@ -64,7 +64,7 @@ def _end_with_parent() -> None:
 def main(fd: str, place: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     parent, device = Connection(int(fd)), open_device(torch.device(place))
-    prover = Prover(device)
+    prover = CandidateChecker(device)
     while True:
         try:
             trial, name = parent.recv()

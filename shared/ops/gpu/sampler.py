@@ -8,14 +8,14 @@ import triton.language as tl
 
 from shared.ops.gpu.jit import inline, kernel
 from shared.ops.sampling import interface
-from shared.ops.sampling.interface import OPTIONS, Drawn
+from shared.ops.sampling.interface import OPTIONS, DrawStatus
 
 _OPTION_COUNT = tl.constexpr(interface.OPTION_COUNT)
 _LARGEST_LOGIT = tl.constexpr(interface.LARGEST_LOGIT)
 _MASS_SCALE = tl.constexpr(interface.MASS_SCALE)
 _SCORE_HEAD = tl.constexpr(interface.SCORE_HEAD)
-_ALL_FORBIDDEN = tl.constexpr(Drawn.ALL_FORBIDDEN.value)
-_NOT_FINITE = tl.constexpr(Drawn.NOT_FINITE.value)
+_ALL_FORBIDDEN = tl.constexpr(DrawStatus.ALL_FORBIDDEN.value)
+_NOT_FINITE = tl.constexpr(DrawStatus.NOT_FINITE.value)
 _SPLITMIX_STEP = tl.constexpr(0x9E3779B97F4A7C15)
 _WORST_KEY = tl.constexpr(0x7F800000)  # that of -inf
 

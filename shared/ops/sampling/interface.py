@@ -38,7 +38,7 @@ MASS_SCALE = 2.0**40
 SCORE_HEAD = 4
 
 
-class Drawn(IntEnum):
+class DrawStatus(IntEnum):
     """How a draw went. Unless it is OK, the token is 0."""
 
     OK = 0

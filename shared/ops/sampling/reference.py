@@ -13,7 +13,7 @@ from shared.ops.sampling.interface import (
     MASS_SCALE,
     OPTIONS,
     SCORE_HEAD,
-    Drawn,
+    DrawStatus,
     GrammarMasks,
     SamplerOps,
     SamplerRows,
@@ -91,10 +91,10 @@ def _in_order(x: Row) -> NDArray[np.intp]:
     return np.argsort(-x, kind="stable")
 
 
-def _outcome(x: Row) -> Drawn:
+def _outcome(x: Row) -> DrawStatus:
     if not (x < np.inf).all():
-        return Drawn.NOT_FINITE
-    return Drawn.OK if (x > -np.inf).any() else Drawn.ALL_FORBIDDEN
+        return DrawStatus.NOT_FINITE
+    return DrawStatus.OK if (x > -np.inf).any() else DrawStatus.ALL_FORBIDDEN
 
 
 def _is_penalized(options: Any) -> bool:

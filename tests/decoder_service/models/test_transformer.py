@@ -109,7 +109,7 @@ def test_a_rank_loads_only_its_own_layers_and_columns(tiny, monkeypatch):
     weights = load_weights(checkpoint.tensor, spec, Shard(1, 4, 1, 4), torch.float32, ops)
     assert all(".layers.1." in name for name in names)
     [layer] = weights.layers
-    attention, mlp = layer._blocks
+    attention, mlp = layer._sublayers
     assert attention._qkv.out_features == (2 + 1 + 1) * 16  # heads 3 and 4 share a KV head
     assert (attention._output.out_features, mlp._gate_up.out_features) == (144 // 4, 256 // 4)
 

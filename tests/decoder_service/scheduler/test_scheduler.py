@@ -3,7 +3,7 @@ import pytest
 from decoder_service.plan import SamplerSpec
 from decoder_service.scheduler.blocks import BlockPool
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits, TooLargeError
-from decoder_service.scheduler.sequence import Placement, Run, Sequence, WaitReason
+from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence, WaitReason
 from tests.support.simulation import BLOCK_ROWS, ROW_TOKEN, FakeRanks, FakeRegion, answer_alone
 
 
@@ -21,7 +21,7 @@ class Rig:
         """A sequence of `text` tokens, then a picture's rows, then one more token."""
         tokens, media = [token] * text, ()
         if picture is not None:
-            media = (Placement(b"%d" % picture, (Run(text, 0, rows),)),)
+            media = (Placement(b"%d" % picture, (PlaceholderRange(text, 0, rows),)),)
             tokens += [ROW_TOKEN] * rows
         sequence = Sequence([*tokens, 3], len(tokens) + 1 + answer, media=media, **options)
         self.scheduler.add(sequence)

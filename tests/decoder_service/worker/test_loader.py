@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from decoder_service.plan import Chunk, EmbeddingRows, Load, NewSequence, Plan, SamplerSpec
-from decoder_service.worker.loader import BlockLoader
+from decoder_service.plan import Chunk, EmbeddingLoad, EmbeddingRows, NewSequence, Plan, SamplerSpec
+from decoder_service.worker.loader import EmbeddingLoader
 from shared.device.cpu import CpuDevice
 from shared.model.checkpoint import Checkpoint
 from shared.region import Geometry, Mapping, Region
@@ -30,7 +30,7 @@ def same(a, b):
 
 
 def loader_of(region, dtype=torch.float32, device=None):
-    return closing(BlockLoader(region.name, WIDTH, dtype, device or CpuDevice()))
+    return closing(EmbeddingLoader(region.name, WIDTH, dtype, device or CpuDevice()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -47,7 +47,7 @@ def test_a_loaded_row_is_not_loaded_again_until_its_item_is_dropped():
     old, new = noise(1, 7), noise(2, 7)
     with region_of() as region, loader_of(region) as loader:
         whole = write(region, 1, (5, 2), old)
-        loader.load((Load(1, (5, 2), 7, ready_rows=3),))
+        loader.load((EmbeddingLoad(1, (5, 2), 7, ready_rows=3),))
         assert same(loader.rows(1), old[:3])
 
         write(region, 2, (5, 2), new)
@@ -78,7 +78,7 @@ def test_a_steps_items_go_in_one_batch_from_the_pinned_region_and_ahead_of_compu
 
 def test_a_row_that_has_not_landed_is_never_used():
     with region_of() as region, loader_of(region) as loader:
-        loader.load((Load(1, (0, 1), 7, ready_rows=1),))
+        loader.load((EmbeddingLoad(1, (0, 1), 7, ready_rows=1),))
         with pytest.raises(ValueError, match="has not been loaded"):
             loader.insert(
                 (Chunk(0, 0, 4, False, rows=(EmbeddingRows(1, 0, 0, 4),)),), torch.empty(4, WIDTH)

@@ -8,7 +8,7 @@ import torch
 from shared.device import open_device
 from shared.ops import AttentionMetadata
 from shared.ops.autotune import PLAIN, tuner
-from shared.ops.autotune.__main__ import Prover
+from shared.ops.autotune.__main__ import CandidateChecker
 from tests.shared.ops.test_attention import SCALE, SPLIT, Sequence, ints
 from tests.support.devices import INTERPRETED
 
@@ -76,7 +76,7 @@ def tune(ops, monkeypatch, tmp_path):
 
     device = open_device(ops.device)
 
-    class InProcess(Prover):
+    class InProcess(CandidateChecker):
         def measure(self, trial, name, timeout_s):
             return super().measure(pickle.loads(pickle.dumps(trial)), name)
 

@@ -2,11 +2,11 @@ import time
 
 from decoder_service.engine.recovery.blocklist import CrashBlocklist
 from decoder_service.plan import SamplerSpec
-from decoder_service.scheduler.sequence import Placement, Run, Sequence
+from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence
 
 
 def sequence(tokens=(1, 2), key=b"a", salt=b"", **sampler):
-    media = (Placement(key, (Run(0, 0, 1),)),)
+    media = (Placement(key, (PlaceholderRange(0, 0, 1),)),)
     return Sequence([*tokens], 9, SamplerSpec(**sampler), media, salt=salt)
 
 

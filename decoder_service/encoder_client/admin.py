@@ -20,7 +20,7 @@ class _DeniedError(UnavailableError):
     pass
 
 
-class Controls:
+class EncoderAdminClient:
     """Each call raises UnavailableError with the cause."""
 
     def __init__(self, address: str, stub: EncoderStub, settings: DecoderSettings) -> None:

@@ -62,7 +62,7 @@ class ForwardBatch:
     buffers: "Mapping[str, Tensor]"  # all layers share them
 
 
-class Block(ABC):
+class Sublayer(ABC):
     """Half a layer, with one rank's share of its weights. The layer adds norms and residuals."""
 
     @staticmethod
@@ -85,7 +85,7 @@ class Block(ABC):
     def calls(
         self, batch: ForwardBatch, cache: Any, x: "Tensor", out: "Tensor", residual: "Tensor | None"
     ) -> Iterator[Call]:
-        """The calls that compute out = block(x) + residual, for this rank's columns of `out`.
+        """The calls that compute out = sublayer(x) + residual, for this rank's columns of `out`.
 
         They are listed once for a row count, and then replayed for every step of that size.
         """
