@@ -35,7 +35,7 @@ _CLOCK_CALL = re.compile(rf"""{_CLOCK}\(\s*(["'])(.*?)\1\s*\)""")
 # A prompt within both takes a few milliseconds to build.
 _SLICE_CHARACTERS = 2**14
 _FEW_TURNS = 64
-_CHARACTERS_PER_TOKEN = 6  # more than in most text
+_BYTES_PER_TOKEN = 6  # more than in most text
 _CUT_TOKENS = 128  # more than a cut adds, even through a control token or an escape
 
 
@@ -128,7 +128,7 @@ class PromptBuilder:
 
     def _encode(self, text: str, limit: int, *, add_special_tokens: bool) -> Job[list[int]]:
         """A text that looks too long is first counted in slices, and only up to the limit."""
-        if len(text) > max(_SLICE_CHARACTERS, _CHARACTERS_PER_TOKEN * limit):
+        if len(text.encode(errors="replace")) > max(_SLICE_CHARACTERS, _BYTES_PER_TOKEN * limit):
             counted = 0
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 yield

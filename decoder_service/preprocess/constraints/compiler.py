@@ -4,9 +4,9 @@ import asyncio
 import signal
 import subprocess
 import sys
-from collections import OrderedDict
 from contextlib import suppress
 
+from cachetools import LRUCache
 from msgspec import json
 
 from decoder_service.executor.processes import child_environment
@@ -37,7 +37,8 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._quick = _Helper(_QUICK_CPU_SECONDS, _QUICK_MEMORY_BYTES)
         self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
-        self._costly: OrderedDict[bytes, Compiled] = OrderedDict()  # a batch repeats its schema
+        # A batch repeats its schema. None: it is known to be costly, and not yet compiled.
+        self._costly: LRUCache[bytes, Compiled | None] = LRUCache(_COSTLY_GRAMMARS_KEPT)
 
     async def compile(self, constraint: StructuredOutputs) -> Compiled:
         """A refusal is raised. Cancelling this ends the work on it."""
@@ -45,8 +46,7 @@ class GrammarCompiler:
         compiled = self._costly.get(source)
         if compiled is None and len(source) <= _QUICK_SOURCE_BYTES:
             async with self._quick.turn:
-                with suppress(_HelperDiedError):
-                    compiled = await self._quick.compile(source)
+                compiled = await self._compile_quickly(source)
         if compiled is None:
             async with self._patient.turn:
                 compiled = self._costly.get(source) or await self._compile_costly(source)
@@ -60,17 +60,22 @@ class GrammarCompiler:
         await self._quick.stop()
         await self._patient.stop()
 
+    async def _compile_quickly(self, source: bytes) -> Compiled | None:
+        if source not in self._costly:
+            with suppress(_HelperDiedError):
+                return await self._quick.compile(source)
+        return self._costly.setdefault(source, None)
+
     async def _compile_costly(self, source: bytes) -> Compiled:
         try:
-            compiled = self._costly[source] = await self._patient.compile(source)
+            compiled = await self._patient.compile(source)
         except _HelperDiedError as death:
             if death.signal not in _CAUSES:
                 raise UnavailableError("The grammar compiler was lost; try again.") from None
-            return Compiled(refusal=_CAUSES[signal.Signals(death.signal)])
+            compiled = Compiled(refusal=_CAUSES[signal.Signals(death.signal)])
         finally:
             await self._patient.stop()  # it would keep the memory
-        if len(self._costly) > _COSTLY_GRAMMARS_KEPT:
-            self._costly.popitem(last=False)
+        self._costly[source] = compiled
         return compiled
 
 

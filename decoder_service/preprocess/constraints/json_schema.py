@@ -6,7 +6,7 @@ is, so that llguidance refuses it by name.
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -19,11 +19,21 @@ T = TypeVar("T", str, list[Any], Schema)
 _HOLD_SCHEMAS = ("additionalProperties", "additionalItems", "items", "prefixItems")
 _UNIONS = ("oneOf", "anyOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
-_LARGEST_BOUND = 10**18  # llguidance writes ranges of numbers with 64-bit integers
+_MOVED = {"oneOf", "additionalProperties", "propertyNames"}  # by a rewrite
+_LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a float64, and makes an int64 of it
 
 
 def rewrite_schema(root: Any) -> Any:
-    """In place. It follows references as llguidance will, so unused definitions do not count."""
+    """In place."""
+    for schema, document in list(_walk(root)):
+        _pin_target(schema, document)
+    for schema, document in _walk(root):
+        _rewrite(schema, document)
+    return root
+
+
+def _walk(root: Any) -> Iterator[tuple[Schema, Schema]]:
+    """It follows references as llguidance will, so unused definitions do not count."""
     seen: dict[int, Schema] = {}
     pending = [(root, root)]
     while pending:
@@ -31,9 +41,16 @@ def rewrite_schema(root: Any) -> Any:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen[id(schema)] = schema
             document = schema if "$id" in schema else document
-            _rewrite(schema, document)
+            yield schema, document
             pending += ((inner, document) for inner in _subschemas(schema, document))
-    return root
+
+
+def _pin_target(schema: Schema, document: Schema) -> None:
+    """A pointer through a keyword that a rewrite moves becomes one to a definition."""
+    moves = not _MOVED.isdisjoint(_get(schema, "$ref", str).split("/"))
+    target = _target(schema, document) if moves else None
+    if target is not None and isinstance(document.get("$defs", {}), dict):
+        schema["$ref"] = _define(target, document)
 
 
 def _rewrite(schema: Schema, document: Schema) -> None:
@@ -123,8 +140,11 @@ def _leaves(arm: Any, document: Schema) -> Iterator[Any]:
 
 
 def _tags(arm: Any, name: str, document: Schema) -> set[str]:
-    """The values that an arm allows for a property. Empty unless it lists them."""
-    fields = (_get(leaf, "properties", dict).get(name) for leaf in _leaves(arm, document))
+    """The values that an arm allows for a property. Empty unless an object lists them."""
+    leaves = list(_leaves(arm, document))
+    if any(isinstance(leaf, dict) and leaf.get("type", "object") != "object" for leaf in leaves):
+        return set()
+    fields = (_get(leaf, "properties", dict).get(name) for leaf in leaves)
     lists = [_constants(_resolve(field, document)) for field in fields]
     values = [value for each in lists for value in each]
     listed = all(lists) and all(isinstance(value, str | int) for value in values)
@@ -134,10 +154,7 @@ def _tags(arm: Any, name: str, document: Schema) -> set[str]:
 def _with_tag(arm: Schema, name: str, document: Schema) -> Schema:
     """A copy, since the original may be used elsewhere too."""
     if (target := _resolve(arm, document)) is not arm:
-        copy = _with_tag(target, name, document)
-        definitions = document.setdefault("$defs", {})
-        definitions[key := f"tagged-arm.{len(definitions)}"] = copy
-        return {"$ref": f"#/$defs/{key}"}
+        return {"$ref": _define(_with_tag(target, name, document), document)}
     if keyword := _union_keyword(arm):
         return {**arm, keyword: [_with_tag(inner, name, document) for inner in arm[keyword]]}
     required = _get(arm, "required", list)
@@ -147,11 +164,19 @@ def _with_tag(arm: Schema, name: str, document: Schema) -> Schema:
 def _check_width(schema: Schema) -> None:
     required = {name for name in _get(schema, "required", list) if isinstance(name, str)}
     for is_required, names in groupby(_get(schema, "properties", dict), required.__contains__):
-        if not is_required and (count := len(list(names))) > MOST_OPTIONAL_PROPERTIES:
+        if not is_required and (width := len(list(names))) > MOST_OPTIONAL_PROPERTIES:
             raise GrammarError(
-                f"an object has {count} optional properties in a row, and the limit is "
+                f"an object has {width} optional properties in a row, and the limit is "
                 f"{MOST_OPTIONAL_PROPERTIES}; require some, or nest them"
             )
+
+
+def _define(schema: Any, document: Schema) -> str:
+    """Adds a definition, and returns the pointer to it."""
+    definitions = document.setdefault("$defs", {})
+    key = next(key for n in count(len(definitions)) if (key := f"added.{n}") not in definitions)
+    definitions[key] = schema
+    return f"#/$defs/{key}"
 
 
 def _target(schema: Schema, document: Schema) -> Any:

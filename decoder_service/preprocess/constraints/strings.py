@@ -3,8 +3,13 @@
 import re
 from typing import Any
 
-_BUILT_IN_FORMATS = {"date", "date-time", "duration", "email", "hostname"}
-_BUILT_IN_FORMATS |= {"ipv4", "ipv6", "time", "uri", "uuid"}
+# JSON Schema's own formats. llguidance follows those of the first two lines, and refuses the rest.
+_STANDARD_FORMATS = {
+    *("date", "date-time", "duration", "email", "hostname"),
+    *("ipv4", "ipv6", "time", "uri", "uuid"),
+    *("idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+}
 
 _HEX = "[0-9a-f]"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -95,7 +100,7 @@ def only_names_pattern(format_name: str, pattern: str) -> bool:
     """zod writes its own name for a pattern as the format. Its `time` has no time zone."""
     if format_name == "time":
         return pattern.startswith(_ZOD_TIME)
-    return format_name not in _BUILT_IN_FORMATS and format_name not in FORMATS
+    return format_name not in _STANDARD_FORMATS and format_name not in FORMATS
 
 
 def without_look_ahead(pattern: str) -> list[str]:

@@ -88,10 +88,11 @@ def test_a_list_s_prompts_share_their_options_and_not_their_seed(processor, toke
     [
         Request(messages=(Message("user", ("",)),) * 3000),
         Request(prompt="7" * 90_000),
+        Request(prompt="😀" * 24_000),
         Request(prompt_token_ids=(1,) * 4096),
         Request(prompt="a", sampling=Sampling(max_tokens=4096)),
     ],
-    ids=["turns", "text", "ids", "max_tokens"],
+    ids=["turns", "text", "emoji", "ids", "max_tokens"],
 )
 def test_a_prompt_past_the_context_is_refused_unread(processor, tokenized, request_):
     with pytest.raises(ContextLengthError, match="--max-model-len"):

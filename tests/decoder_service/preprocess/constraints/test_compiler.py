@@ -107,6 +107,22 @@ def test_a_costly_schema_delays_no_plain_one_and_ends_with_its_caller(run, compi
     run(scenario())
 
 
+def test_callers_of_one_costly_schema_pay_for_it_once(run, monkeypatch):
+    monkeypatch.setattr(module, "CPU_SECONDS", 0.3)
+    starts, start = [], asyncio.create_subprocess_exec
+    monkeypatch.setattr(
+        asyncio, "create_subprocess_exec", lambda *a, **k: starts.append(a) or start(*a, **k)
+    )
+
+    async def scenario():
+        compiler = GrammarCompiler()
+        slow = (compiler.compile(SLOW) for _ in range(4))
+        return await asyncio.gather(*slow, return_exceptions=True)
+
+    assert all(isinstance(outcome, InvalidRequestError) for outcome in run(scenario()))
+    assert len(starts) <= 2  # the quick helper and the patient one
+
+
 def test_a_helper_that_was_killed_costs_no_request(run, compiler):
     run(compiler.compile(PLAIN))
     [helper] = helpers()

@@ -122,6 +122,7 @@ DURATION = (
         ({"type": "object", "properties": {"a": {"not": {}}}, "maxItems": 0}, {}, {"a": 1}),
         ({"type": "array", "items": {"const": 1}, "uniqueItems": False}, [1, 1], [2]),
         ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, 1.5, "1.5"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 17 * 10**17, 2**63),
     ],
     ids=lambda each: str(each)[-20:],
 )
@@ -135,6 +136,36 @@ def test_a_tag_stays_optional_where_its_model_is_no_arm_of_a_union():
     pair = TypeAdapter(tuple[Leaf, Annotated[Leaf | Branch, Field(discriminator="kind")]])
     assert allows(pair.json_schema(), [{}, {"kind": "leaf"}])
     assert not allows(pair.json_schema(), [{}, {}])
+
+
+def tagged(tag, **more):
+    return {"type": "object", "properties": {"kind": {"const": tag}}, **more}
+
+
+@pytest.mark.parametrize(
+    ("first", "pointer", "value"),
+    [
+        ({"oneOf": [tagged("a"), tagged("b")]}, "oneOf/1", {"kind": "b"}),
+        (record({"enum": ["kind"]}), "additionalProperties", True),
+        (record({"enum": ["kind"]}), "propertyNames", "kind"),
+    ],
+)
+def test_a_pointer_into_a_rewritten_keyword_keeps_its_meaning(first, pointer, value):
+    second = {"$ref": f"#/properties/first/{pointer}"}
+    schema = {"type": "object", "properties": {"first": first, "second": second}}
+    assert allows(schema, {"second": value}) and not allows(schema, {"second": 7})
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"oneOf": [tagged(tag, type=["object", "null"]) for tag in "ab"]}, "oneOf"),
+        (string("^/", format="json-pointer"), "json-pointer"),
+    ],
+)
+def test_what_a_rewrite_would_loosen_is_refused_by_name(schema, keyword):
+    with pytest.raises(GrammarError, match=keyword):
+        allows(schema, None)
 
 
 def test_values_and_property_names_are_not_taken_for_keywords():
