@@ -49,7 +49,7 @@ class RequestFile:
             )
         shared = {name: value for name, value in overrides.items() if name not in _RELATIVE}
         with blaming_options():
-            self.probes = [_call(url, _TRIVIAL[url] | shared) for url in sorted(urls) if shared]
+            self.probes = _probes(sorted(urls), shared) if shared else []
 
     def digest_of(self, item: BatchItem) -> str:
         return item.digest
@@ -83,6 +83,19 @@ class RequestFile:
                 sent = overridden(body, self._overrides)
                 digests = digest([url, body]), digest([url, split_limit(body)[0]])
                 yield number, BatchItem(custom_id, *digests, split_limit(sent)[1]), (url, sent)
+
+
+def _probes(urls: list[str], options: dict[str, Any]) -> list[Call]:
+    """Options that only one of the endpoints takes fail the other's lines, and not the batch."""
+    probes, refusals = [], []
+    for url in urls:
+        try:
+            probes.append(_call(url, _TRIVIAL[url] | options))
+        except InvalidRequestError as error:
+            refusals.append(error)
+    if refusals and not probes:
+        raise refusals[0]
+    return probes
 
 
 def _call(url: str, body: dict[str, Any]) -> Call:

@@ -158,3 +158,11 @@ def test_clips_count_by_content_or_else_by_name_unless_the_model_takes_none(tmp_
     assert kinds() == ["video", "image"] and len(source.items) == 2
     with pytest.raises(InvalidRequestError, match="takes no video, only text;"):
         source.keep(())
+
+
+def test_an_option_of_one_endpoint_fails_only_the_other_s_lines(tmp_path):
+    completion = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "x"}}
+    chat = {"custom_id": "b", "body": {"messages": [{"role": "user", "content": "x"}]}}
+    (tmp_path / "in").write_text(f"{json.dumps(completion)}\n{json.dumps(chat)}")
+    calls = RequestFile(tmp_path / "in", {"logprobs": 3}).calls(done=())
+    assert [isinstance(call, InvalidRequestError) for _, call in calls] == [False, True]
