@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from splitserve.protocol import errors, records
 from splitserve.protocol.errors import (
     AuthenticationError,
+    ContextLengthError,
     DeadlineExceededError,
     InvalidRequestError,
     NotFoundError,
@@ -46,6 +47,7 @@ __all__ = [
     "AuthenticationError",
     "AutotuneResult",
     "Client",
+    "ContextLengthError",
     "DeadlineExceededError",
     "DroppedCandidate",
     "EncoderStatus",

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from decoder_service.api.outcomes import CallerLeftError, logged
 from decoder_service.telemetry import Observer
 from shared.serving import rpc
-from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.errors import ERROR_CODE, InvalidRequestError, SplitserveError
 from splitserve.protocol.request_ids import REQUEST_ID
 
 M = TypeVar("M", bound=Message)
@@ -40,6 +40,8 @@ async def answering(
     except CallerLeftError:
         raise asyncio.CancelledError from None
     except SplitserveError as error:
+        if error.code:
+            context.set_trailing_metadata((*metadata, (ERROR_CODE, error.code)))
         await rpc.abort(context, error)
 
 

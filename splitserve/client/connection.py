@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from splitserve.protocol.errors import (
+    ERROR_CODE,
     AuthenticationError,
     InvalidRequestError,
     UnavailableError,
@@ -72,8 +73,9 @@ class Connection:
             yield {"timeout": timeout, "metadata": self._metadata + named}
         except grpc.RpcError as failure:
             status: Any = failure
-            error = error_for_status(status.code().name, status.details() or status.code().name)
-            answered = dict(tuple(status.trailing_metadata() or ())).get("x-request-id")
+            name, trailers = status.code().name, dict(tuple(status.trailing_metadata() or ()))
+            error = error_for_status(name, status.details() or name, trailers.get(ERROR_CODE))
+            answered = trailers.get("x-request-id")
             if isinstance(error, UnavailableError) and not answered:
                 error = UnavailableError(self._why_unreachable(str(error)))
             error.request_id = answered or request_id

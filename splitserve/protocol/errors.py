@@ -2,12 +2,15 @@
 
 from typing import ClassVar
 
+ERROR_CODE = "x-error-code"  # in the trailing metadata of a gRPC call that failed
+
 
 class SplitserveError(Exception):
     """The base of all errors here. Raised as itself, it reports a fault of the server."""
 
     grpc_status: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
+    code: ClassVar[str | None] = None  # OpenAI's
     request_id: str | None = None  # set by the client; the server's log has the same id
 
 
@@ -21,12 +24,15 @@ class InvalidRequestError(SplitserveError):
 class ContextLengthError(InvalidRequestError):
     """The prompt, or the prompt and `max_tokens` together, do not fit the context."""
 
+    code = "context_length_exceeded"
+
 
 class AuthenticationError(SplitserveError):
     """The key is missing or unknown."""
 
     grpc_status = "UNAUTHENTICATED"
     http_status = 401
+    code = "invalid_api_key"
 
 
 class PermissionDeniedError(SplitserveError):
@@ -41,6 +47,7 @@ class NotFoundError(SplitserveError):
 
     grpc_status = "NOT_FOUND"
     http_status = 404
+    code = "model_not_found"
 
 
 class OverloadedError(SplitserveError):
@@ -48,6 +55,7 @@ class OverloadedError(SplitserveError):
 
     grpc_status = "RESOURCE_EXHAUSTED"
     http_status = 429
+    code = "rate_limit_exceeded"
 
 
 class UnavailableError(SplitserveError):
@@ -68,8 +76,10 @@ class StartupError(SplitserveError):
     """A service cannot start. The message is one line, with the cause and the fix."""
 
 
-def error_for_status(grpc_status: str, message: str) -> SplitserveError:
-    """The error that a gRPC status stands for."""
+def error_for_status(grpc_status: str, message: str, code: str | None = None) -> SplitserveError:
+    """The error that a gRPC status stands for, and the `ERROR_CODE` beside it."""
+    if code == ContextLengthError.code:
+        return ContextLengthError(message)
     if grpc_status == "RESOURCE_EXHAUSTED" and "larger than max" in message:
         # gRPC's own refusal of a huge message has the code of a full queue, but no retry helps.
         return InvalidRequestError(

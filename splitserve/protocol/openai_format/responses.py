@@ -7,11 +7,7 @@ from typing import Any
 import msgspec
 
 from splitserve.protocol.errors import (
-    AuthenticationError,
-    ContextLengthError,
     InvalidRequestError,
-    NotFoundError,
-    OverloadedError,
     SplitserveError,
 )
 from splitserve.protocol.openai_format import logprobs
@@ -22,12 +18,6 @@ Json = dict[str, Any]
 Detokenize = Callable[[Sequence[int]], str]
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ERROR_CODES: dict[type[SplitserveError], str] = {
-    AuthenticationError: "invalid_api_key",
-    ContextLengthError: "context_length_exceeded",
-    NotFoundError: "model_not_found",
-    OverloadedError: "rate_limit_exceeded",
-}
 
 
 class Writer:
@@ -168,7 +158,7 @@ def error_body(error: SplitserveError, request_id: str | None) -> Json:
             "message": str(error).encode(errors="backslashreplace").decode(),
             "type": _ERROR_TYPES.get(status, general),
             "param": None,
-            "code": _ERROR_CODES.get(type(error)),
+            "code": error.code,
             "request_id": request_id,
         }
     }

@@ -6,7 +6,14 @@ import grpc
 import PIL.Image
 import pytest
 
-from splitserve import DeadlineExceededError, Image, InvalidRequestError, OverloadedError
+from splitserve import (
+    ContextLengthError,
+    DeadlineExceededError,
+    Image,
+    InvalidRequestError,
+    OverloadedError,
+    Request,
+)
 from splitserve.protocol import wire
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from tests.support.calls import (
@@ -88,6 +95,11 @@ def test_a_request_past_the_context_is_told_the_flag_and_openais_code(http, body
     answer = http.post(COMPLETIONS, json=body)
     assert "--max-model-len" in refusal(answer)
     assert answer.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_the_code_crosses_grpc(client):
+    with pytest.raises(ContextLengthError):
+        list(client.generate(Request(prompt_token_ids=(5,) * 5000)))
 
 
 def test_pixels_are_counted_before_decoding(strict):
