@@ -1,8 +1,7 @@
 """The options that name tokens, packed for the kernels. A request's choices share one copy."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,28 +22,6 @@ class TokenRules(NamedTuple):
     end_tokens: NDArray[np.int32]  # forbidden until the answer has `min_tokens`
     edges: NDArray[np.int32]
     first_edges: NDArray[np.int32]  # node n has the edges from first_edges[n] to first_edges[n + 1]
-
-    @classmethod
-    def of(
-        cls,
-        bias: Sequence[tuple[int, float]],
-        end_tokens: Sequence[int],
-        bad_words: Iterable[Sequence[int]],
-    ) -> Self:
-        nodes: list[dict[int, Any]] = [{}]
-        for word in filter(None, bad_words):
-            node = nodes[0]
-            for edge in (*word[-2::-1], ~word[-1]):
-                node = node.setdefault(edge, {})
-        edges: list[int] = []
-        first_edges = [0]
-        for node in nodes:  # breadth first: the list grows as it is read
-            edges += node
-            nodes += node.values()
-            first_edges.append(len(edges))
-        values = np.array([value for _, value in bias], np.float32).view(np.int32)
-        parts = [token for token, _ in bias], values, end_tokens, edges, first_edges
-        return cls(*(np.asarray(part, np.int32) for part in parts))
 
     def packed(self) -> NDArray[np.int32]:
         head = np.array([len(self.bias_tokens), len(self.end_tokens), len(self.edges)], np.int32)
