@@ -59,10 +59,12 @@ class Picture:
         # Some plugins allocate while they open, so Pillow's own guard stays on, above our limit.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
         with self._refusing_faults():
+            if data.startswith(png.HEADER_START):
+                self._check_size(*png.declared_size(data))
             self._image = image = _open(data)
             if image.format == "TIFF":
                 headers.seek_only_page(image)
-            self._check_size()
+            self._check_size(*image.size)
             self._orientation = headers.orientation(image)
             self._upright = self._turned(headers.stored_size(image))
             self.size = self._turned(headers.size_in_square_pixels(image))
@@ -123,8 +125,7 @@ class Picture:
     def _turned(self, size: Size) -> Size:
         return (size[1], size[0]) if self._orientation in _SIDEWAYS else size
 
-    def _check_size(self) -> None:
-        width, height = self._image.size
+    def _check_size(self, width: int, height: int) -> None:
         if width * height > self._max_pixels:
             raise self._too_many_pixels(f"{width} x {height}")
         if max(width, height) > _LONGEST_SIDE:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from PIL import Image, PngImagePlugin
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+HEADER_START = SIGNATURE + b"\0\0\0\rIHDR"
 
 _DEPTH_OFFSET = 24
 _PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
@@ -19,6 +20,11 @@ _METADATA = re.compile(  # what bears on the pixels' shape, colours or orientati
 
 # For one chunk, once inflated. At most one chunk of each kind in `_METADATA` is.
 PngImagePlugin.MAX_TEXT_CHUNK = 16 * 2**20
+
+
+def declared_size(data: bytes) -> tuple[int, int]:
+    """From the header alone, so it is known whatever state the rest is in."""
+    return struct.unpack_from(">II", data, len(HEADER_START))
 
 
 def open_png(data: bytes) -> Image.Image:
