@@ -1,6 +1,7 @@
 """HTTP set-up for both services."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -15,6 +16,9 @@ FLUSH_SECONDS = 2
 # For the next request's head to be whole. It is longer than clients and load balancers keep idle
 # connections, so that they close first.
 _IDLE_SECONDS = 75
+
+# asyncio warns of the few writes that follow a caller's leaving in the same turn of the loop.
+logging.getLogger("asyncio").addFilter(lambda line: line.msg != "socket.send() raised exception.")
 
 
 @asynccontextmanager
