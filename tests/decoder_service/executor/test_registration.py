@@ -48,7 +48,9 @@ def play(tiny):
             lives.append(ScriptedRanks(*arguments))
             return lives[-1]
 
-        pipeline = Pipeline(tuple(starts(tiny, pp=2)), executor, Checkpoint(tiny))
+        checkpoint = Checkpoint(tiny)
+        checkpoint.digest()  # as the decoder's start does
+        pipeline = Pipeline(tuple(starts(tiny, pp=2)), executor, checkpoint)
         await pipeline.start()
         await scenario(pipeline, lives)
 
@@ -96,7 +98,7 @@ def test_a_sequence_fails_if_any_rank_gave_up_on_it(play):
 
 def test_a_restart_hashes_no_checkpoint_that_is_untouched(play, monkeypatch):
     async def scenario(pipeline, lives):
-        monkeypatch.delattr(Checkpoint, "digest")
+        monkeypatch.delattr("shared.model.checkpoint.blake3")
         await pipeline.start()
         assert len(lives) == 2
 

@@ -105,9 +105,10 @@ def test_a_tensor_of_the_wrong_form_is_refused(native, x):
 
 
 @pytest.mark.parametrize(
-    ("slot", "position"), [(1, 0), (-1, 0), (0, -1), (0, 16), (0, 32), (0, 48)]
+    ("slot", "position"), [(1, 0), (-2, 0), (0, -1), (0, 16), (0, 32), (0, 48)]
 )
 def test_an_index_outside_the_cache_is_refused(native, slot, position):
+    """Slot -1 is no index: it marks padding."""
     cache, x = native.new_kv(2, 1, 8, torch.float32), torch.ones(1, 8)
     rows = AttentionMetadata(ints([0, 2, -1]), ints(slot), ints(position), ints(position))
     with pytest.raises(IndexError):
