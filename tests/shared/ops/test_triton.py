@@ -38,7 +38,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
     )
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-v", "-x", *files],
+        [sys.executable, "-m", "pytest", "-v", "-x", "-n2", "--dist=worksteal", *files],
         env=os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
