@@ -1,5 +1,7 @@
 import time
 
+import pytest
+
 from splitserve import Client
 from tests.support.pictures import picture
 from tests.support.servers import serve
@@ -7,6 +9,7 @@ from tests.support.servers import serve
 DEADLINE_S = 4
 
 
+@pytest.mark.ci
 def test_a_server_left_idle_past_all_its_deadlines_still_answers(tiny):
     deadlines = (f"--{name}-timeout={DEADLINE_S}" for name in ("step", "encoder", "drain"))
     with (

@@ -112,6 +112,7 @@ def test_two_stages_outlast_an_idle_spell_and_report_a_death(tiny, expected, tem
         assert not list(Path(temp).iterdir())
 
 
+@pytest.mark.ci
 def test_a_hung_rank_overruns_the_step_timeout_and_a_restart_gives_the_same_bits(tiny, expected):
     with pipeline_of(tiny, step_timeout=2) as (pipeline, blocking):
         hung = psutil.Process(pipeline.workers[0].pid)

@@ -139,6 +139,7 @@ def test_a_signal_during_the_start_leaves_nothing(tiny, temp_folder, planted, nu
     [(("serve", *FREE_PORTS), signal.SIGTERM, 0), (("ask", "Why?"), signal.SIGINT, 130)],
     ids=["serve", "ask"],
 )
+@pytest.mark.ci
 def test_a_signal_that_interrupts_no_wait_is_still_heard(planted, line, number, status):
     # One that lands just before the main thread sleeps is noted by Python, and wakes nobody. To
     # get that state every time, another thread takes the signal while the main one is asleep.

@@ -6,6 +6,7 @@ from splitserve.tools.bench import probes
 from tests.support.servers import splitserve
 
 
+@pytest.mark.ci
 def test_bench_measures_a_real_server_and_keeps_earlier_results(server, tiny, tmp_path):
     arguments = (
         *("bench", f"ours={server.http_url}", f"--pid=ours={server.pid}", f"--model={tiny}"),
