@@ -201,6 +201,9 @@ class DecoderSettings(ServiceSettings):
         float, Flag("Seconds to fetch all the media URLs of one request.", least=0.001, most=DAY_S)
     ] = 30.0
     ignore_tools: Annotated[bool, Flag("Accept `tools` in requests, and ignore them.")] = False
+    reasoning_parser: Annotated[
+        Literal["auto", "none"], Flag("With auto, every answer has its reasoning apart.")
+    ] = "none"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,7 +42,7 @@ class RequestLimiter:
     @contextmanager
     def enter(self, request: Request) -> Iterator[None]:
         media_bytes = sum(len(part.data) for part, _ in media_parts(request))
-        with self._choices.take(max(request.sampling.n or 1, 1)), self._media.take(media_bytes):
+        with self._choices.take(max(request.choices, 1)), self._media.take(media_bytes):
             try:
                 yield
             finally:

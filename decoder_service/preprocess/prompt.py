@@ -88,7 +88,8 @@ class PromptBuilder:
         if request.prompt is None:
             return Prompt(request.prompt_token_ids)
         self._check_size(len(request.prompt))
-        tokens = yield from self._encode(request.prompt, limit, add_special_tokens=True)
+        add_start = request.add_special_tokens is not False
+        tokens = yield from self._encode(request.prompt, limit, add_special_tokens=add_start)
         return Prompt(tuple(tokens))
 
     def _chat(
@@ -123,6 +124,7 @@ class PromptBuilder:
         # As transformers does: a processor adds the start token unless the template wrote it.
         start = self._special_tokens.get("bos_token")
         add_start = self._multimodal and not (start and text.startswith(start))
+        add_start |= bool(request.add_special_tokens)
         tokens = yield from self._encode(text, limit, add_special_tokens=add_start)
         return place_rows(tokens, media_inputs, self._tokenizer)
 

@@ -1,12 +1,16 @@
 """What callers send and get, whatever the protocol. `proto/splitserve/v1` documents each field."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Detail = Literal["auto", "low", "high"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+ToolChoice = Literal["auto", "none", "required"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 State = Literal["starting", "ready", "recovering", "sleeping", "draining"]
 WakeTag = Literal["weights", "kv_cache"]
 ProfileKind = Literal["torch", "cuda"]
@@ -37,9 +41,36 @@ class Audio(Media, frozen=True):
     kind = "audio"
 
 
+class Document(Media, frozen=True):
+    """A PDF or a TIFF. The model sees each page as a picture."""
+
+    kind = "document"
+
+
+class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: str | None = None  # a JSON schema of an object, as JSON text; None takes nothing
+
+
+class ToolCall(Struct, frozen=True):
+    """A call of a tool. In a stream it comes in deltas, of which the first has the id and name."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON text
+    index: int = 0  # among the calls of its answer
+    complete: bool = False  # set in its last delta, which a call that was cut off never gets
+
+
 class Message(Struct, frozen=True):
-    role: str  # system, developer, user or assistant
+    role: str  # system, developer, user, assistant or tool
     parts: tuple[str | Media, ...]
+    tool_calls: tuple[ToolCall, ...] = ()  # those that an assistant made
+    tool_call_id: str = ""  # the call that a tool's message answers
+    reasoning: str = ""  # what an assistant thought first
 
 
 class StructuredOutputs(Struct, frozen=True, kw_only=True):
@@ -75,6 +106,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool | None = None
     logprobs: int | None = None  # how many alternatives; 0 reports the chosen token alone
     prompt_logprobs: int | None = None
+    allowed_token_ids: tuple[int, ...] = ()  # none: all
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -93,6 +125,18 @@ class Request(Struct, frozen=True, kw_only=True):
     mm_processor_kwargs: dict[str, Any] = {}
     return_token_ids: bool = False  # the prompt's; a reply always has the generated ones
     return_digests: bool = False
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    allowed_tools: tuple[str, ...] = ()  # the names that may be called; none: all
+    parallel_tool_calls: bool | None = None  # None: as many calls as the format allows
+    reasoning_effort: ReasoningEffort | None = None
+    parse_reasoning: bool = False  # report it apart, also with no tools and no `reasoning_effort`
+    score_token_ids: tuple[tuple[int, ...], ...] = ()  # answers to score, in place of generating
+    add_special_tokens: bool | None = None  # such as the start token; None: as transformers does
+
+    @property
+    def choices(self) -> int:
+        return len(self.score_token_ids) or self.sampling.n or 1
 
 
 class TokenLogprob(Struct, frozen=True):
@@ -117,10 +161,14 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int  # over all choices
     cached_tokens: int  # prompt tokens that the prefix cache supplied
+    reasoning_tokens: int = 0  # those of the completion tokens that were reasoning
 
 
 class Reply(Struct, frozen=True, kw_only=True):
-    """What one choice has gained since its previous reply: at least one token."""
+    """What one choice has gained since its previous reply: at least one token, unless aborted.
+
+    An answer is its reasoning, then its text, then its tool calls.
+    """
 
     index: int = 0
     text: str = ""
@@ -134,6 +182,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # likewise; from the second prompt token on
     usage: Usage | None = None  # set in the stream's last reply
     checkpoint_digest: str = ""  # likewise: of the weights that made the answer
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 def join_replies(replies: Iterable[Reply]) -> list[Reply]:
@@ -157,9 +207,23 @@ def join_replies(replies: Iterable[Reply]) -> list[Reply]:
             prompt_logprobs=pieces[0].prompt_logprobs,
             usage=usage,
             checkpoint_digest=digest,
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=_join_calls(delta for piece in pieces for delta in piece.tool_calls),
         )
         for index, pieces in sorted(choices.items())
     ]
+
+
+def _join_calls(deltas: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    calls = (list(call) for _, call in groupby(deltas, key=lambda delta: delta.index))
+    return tuple(
+        replace(
+            call[0],
+            arguments="".join(delta.arguments for delta in call),
+            complete=call[-1].complete,
+        )
+        for call in calls
+    )
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

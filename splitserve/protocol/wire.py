@@ -16,12 +16,17 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import (
     Audio,
     Detail,
+    Document,
     Image,
     Media,
     Message,
+    ReasoningEffort,
     Reply,
     Request,
     Sampling,
+    Tool,
+    ToolCall,
+    ToolChoice,
     Trace,
     Video,
 )
@@ -31,8 +36,9 @@ from splitserve.v1 import inference_pb2 as pb
 R = TypeVar("R", bound=msgspec.Struct)
 P = TypeVar("P", bound=ProtoMessage)
 
-_MEDIA: dict[str, type[Media]] = {media.kind: media for media in (Image, Video, Audio)}
+_MEDIA: dict[str, type[Media]] = {media.kind: media for media in (Image, Video, Audio, Document)}
 _JSON_FIELDS = ("chat_template_kwargs", "mm_processor_kwargs")
+_CHOICES = {"tool_choice": get_args(ToolChoice), "reasoning_effort": get_args(ReasoningEffort)}
 _CHUNK_BYTES = 2**20  # by default, a gRPC client takes no message over 4 MiB
 
 
@@ -108,11 +114,20 @@ def request_from_proto(message: pb.GenerateRequest) -> Request:
                 _part_from_proto(part, f"messages[{i}].parts[{j}]")
                 for j, part in enumerate(turn.parts)
             ),
+            tuple(from_proto(call, ToolCall) for call in turn.tool_calls),
+            turn.tool_call_id,
+            turn.reasoning,
         )
         for i, turn in enumerate(message.messages)
     )
     fields["prompt_token_ids"] = tuple(message.prompt_token_ids)
     fields["sampling"] = from_proto(message.sampling, Sampling)
+    fields["tools"] = tuple(from_proto(tool, Tool) for tool in message.tools)
+    fields["allowed_tools"] = tuple(message.allowed_tools)
+    fields["score_token_ids"] = tuple(tuple(each.token_ids) for each in message.score_token_ids)
+    for name, words in _CHOICES.items():
+        if name in fields and fields[name] not in words:
+            raise InvalidRequestError(f"{name} must be one of {', '.join(words)}.")
     for name in fields.keys() & _JSON_FIELDS:
         fields[name] = strict_json.read_object(fields[name], name)
         strict_json.check(fields[name], name)
@@ -126,6 +141,10 @@ def _merge(message: ProtoMessage, name: str, value: Any) -> None:
     try:
         if name == "messages":
             value = [_turn_to_proto(turn) for turn in value]
+        elif name == "tools":
+            value = [_fields_of(tool, Tool) for tool in value]
+        elif name == "score_token_ids":
+            value = [{"token_ids": tokens} for tokens in value]
         elif name in _JSON_FIELDS:
             value = json.dumps(value, allow_nan=False) if value else ""
         elif isinstance(value, msgspec.Struct):
@@ -137,11 +156,18 @@ def _merge(message: ProtoMessage, name: str, value: Any) -> None:
         raise InvalidRequestError(f"{name} cannot be sent: {error}.") from None
 
 
+def _fields_of(record: object, kind: type[msgspec.Struct]) -> dict[str, Any]:
+    if not isinstance(record, kind):
+        raise TypeError(f"expected a {kind.__name__}, got {type(record).__name__}")
+    return asdict(record)
+
+
 def _turn_to_proto(turn: Message) -> dict[str, Any]:
-    if not isinstance(turn, Message):
-        raise TypeError(f"expected a Message, got {type(turn).__name__}")
+    fields = _fields_of(turn, Message)
     parts = (turn.parts,) if isinstance(turn.parts, str) else turn.parts
-    return {"role": turn.role, "parts": [_part_to_proto(part) for part in parts]}
+    fields["parts"] = [_part_to_proto(part) for part in parts]
+    fields["tool_calls"] = [_fields_of(call, ToolCall) for call in turn.tool_calls]
+    return fields
 
 
 def _part_to_proto(part: str | Media) -> dict[str, Any]:
@@ -149,7 +175,7 @@ def _part_to_proto(part: str | Media) -> dict[str, Any]:
         return {"text": part}
     if not isinstance(part, Media):
         raise TypeError(
-            f"a part is a str, an Image, a Video or an Audio (see load_media), "
+            f"a part is a str, an Image, a Video, an Audio or a Document (see load_media), "
             f"not {type(part).__name__}"
         )
     if part.url and part.data:

@@ -28,7 +28,6 @@ HARMLESS = (
     "user",
 )
 NEUTRAL: dict[str, Any] = {
-    "allowed_token_ids": [],
     "best_of": 1,
     "documents": [],
     "echo": False,
@@ -36,7 +35,6 @@ NEUTRAL: dict[str, Any] = {
     "logits_processors": [],
     "modalities": ["text"],
     "reasoning_effort": "none",
-    "return_tokens_as_token_ids": False,
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,
@@ -58,6 +56,7 @@ class Call(Struct, frozen=True, kw_only=True):
     # Echo makes the requests ask for these too, so note whether the caller did.
     token_ids: bool = False
     prompt_logprobs: bool = False
+    tokens_as_ids: bool = False  # log-probabilities name a token `token_id:N`
 
 
 def parse_chat(body: Body, ignore_tools: bool = False) -> Call:
@@ -68,7 +67,7 @@ def parse_chat(body: Body, ignore_tools: bool = False) -> Call:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     request = _with_options(_conversation(fields), fields, alternatives if wanted else None)
     call = _call(fields, request, chat=True)
-    fields.finish(HARMLESS, {**NEUTRAL, "add_special_tokens": False})
+    fields.finish(HARMLESS, NEUTRAL)
     return call
 
 
@@ -84,8 +83,8 @@ def parse_completion(body: Body, most_answers: int = sys.maxsize) -> Call:
     if fields.take("echo", bool):
         call, request = _with_echo(call, request)
     neutral = {"best_of": request.sampling.n or 1, "tools": [], "tool_choice": "none"}
-    fields.finish(HARMLESS, {**NEUTRAL, **neutral, "add_special_tokens": True})
-    prompts = _prompts(prompt, max(request.sampling.n or 1, 1), most_answers)
+    fields.finish(HARMLESS, NEUTRAL | neutral)
+    prompts = _prompts(prompt, max(request.choices, 1), most_answers)
     return replace(call, requests=tuple(replace(request, **each) for each in prompts))
 
 
@@ -94,8 +93,12 @@ def parse_tokenize(body: Body, ignore_tools: bool = False) -> Request:
     _refuse_tools(fields, ignore_tools)
     chat = "prompt" not in fields
     request = _conversation(fields) if chat else Request(prompt=fields.take("prompt", str))
-    request = replace(request, model=fields.take("model", str) or None)
-    fields.finish(HARMLESS, {"add_special_tokens": not chat, "return_token_strs": False})
+    request = replace(
+        request,
+        model=fields.take("model", str) or None,
+        add_special_tokens=fields.take("add_special_tokens", bool),
+    )
+    fields.finish(HARMLESS, {"return_token_strs": False})
     return request
 
 
@@ -127,9 +130,14 @@ def _prompts(prompt: str | list[Any], n: int, most_answers: int) -> list[dict[st
 
 
 def _with_options(request: Request, fields: Fields, logprobs: int | None) -> Request:
+    to_score = fields.take("score_token_ids", tuple[tuple[Int32, ...], ...])
+    if to_score == ():
+        raise InvalidRequestError("score_token_ids is empty; send a list of ids for each answer.")
     return replace(
         request,
-        sampling=read_sampling(fields, logprobs),
+        sampling=read_sampling(fields, 0 if to_score and logprobs is None else logprobs),
+        score_token_ids=to_score or (),
+        add_special_tokens=fields.take("add_special_tokens", bool),
         model=fields.take("model", str) or None,
         priority=fields.take("priority", Int32, 0),
         cache_salt=fields.take("cache_salt", str, ""),
@@ -149,6 +157,7 @@ def _call(fields: Fields, request: Request, *, chat: bool) -> Call:
         include_usage=include_usage,
         token_ids=request.return_token_ids,
         prompt_logprobs=request.sampling.prompt_logprobs is not None,
+        tokens_as_ids=fields.take("return_tokens_as_token_ids", bool, False),
     )
 
 

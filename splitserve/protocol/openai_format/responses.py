@@ -89,7 +89,7 @@ class Writer:
             self._usages[prompt] = reply.usage
         if call.prompt_only:
             reply = Reply(index=reply.index, seed=reply.seed, finish_reason="length")
-        index = prompt * (self._sampling.n or 1) + reply.index
+        index = prompt * call.requests[prompt].choices + reply.index
         first = index not in self._offsets
         self._offsets.setdefault(index, 0)
 
@@ -98,7 +98,7 @@ class Writer:
             role = {"role": "assistant"} if first else {}
             choice[message_field] = {**role, "content": reply.text}
             if self._sampling.logprobs is not None:
-                choice["logprobs"] = logprobs.for_chat(reply.logprobs)
+                choice["logprobs"] = logprobs.for_chat(reply.logprobs, call.tokens_as_ids)
         else:
             self._complete(choice, prompt, reply, echo=first and call.echo)
 
@@ -127,8 +127,9 @@ class Writer:
             return
         tokens = opening.prompt_logprobs + reply.logprobs if echo else reply.logprobs
         first_token = self._spell(opening.prompt_token_ids[:1]) if echo else None
-        index = choice["index"]
-        choice["logprobs"] = logprobs.for_completion(tokens, self._offsets[index], first_token)
+        first = None if first_token is None else (opening.prompt_token_ids[0], first_token)
+        index, as_ids = choice["index"], self._call.tokens_as_ids
+        choice["logprobs"] = logprobs.for_completion(tokens, self._offsets[index], first, as_ids)
         self._offsets[index] += len(first_token or "") + sum(map(logprobs.characters, tokens))
 
     def _spell(self, token_ids: Sequence[int]) -> str:

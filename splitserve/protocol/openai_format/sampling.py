@@ -27,6 +27,7 @@ _PLAIN: dict[str, Any] = {
     "include_stop_str_in_output": bool,
     "skip_special_tokens": bool,
     "prompt_logprobs": Int32,
+    "allowed_token_ids": tuple[Int32, ...],
 }
 _ANY_OBJECT = StructuredOutputs(json_schema='{"type":"object"}')
 

@@ -51,9 +51,11 @@ def test_every_option_reaches_the_request_under_its_own_name():
         "include_stop_str_in_output": True,
         "skip_special_tokens": False,
         "prompt_logprobs": 0,
+        "allowed_token_ids": (7, 8),
     }
     others = {"priority": -1, "cache_salt": "s", "model": "m", "continue_final_message": True}
     others |= {"chat_template_kwargs": {"a": None}, "mm_processor_kwargs": {"b": 1}}
+    others |= {"score_token_ids": ((1, 2), (3,)), "add_special_tokens": True}
     request = chat(**options, **others, logprobs=True, top_logprobs=5)
     assert request.sampling == Sampling(**options, logprobs=5)
     assert {name: getattr(request, name) for name in others} == others
