@@ -63,7 +63,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     text_type = family.text_model
     if family.text_model_varies:
         text_type = config["text_config"].get("model_type", text_type)
-        if text_type not in TEXT_MODELS or TEXT_MODELS[text_type].rotary_axes:
+        if text_type not in TEXT_MODELS or not TEXT_MODELS[text_type].fits_any_tower:
             options.refuse("text_config.model_type", text_type)
     model = TEXT_MODELS[text_type]
     # As in transformers, null means the default, except where it has a meaning of its own.
@@ -80,9 +80,14 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
 
     layers, hidden, heads = own["num_hidden_layers"], own["hidden_size"], own["num_attention_heads"]
     head_dim = text.get("head_dim", hidden // heads)
+    windows = options.read_windows(model, text)  # first, since Mamba layers go without positions
+    if own.get("position_embedding_type", "rope") != "rope":
+        options.refuse("position_embedding_type", own["position_embedding_type"])
     rope, window_rope = options.read_ropes(model, text)
     # Qwen's instructions for a longer context add yarn, and leave the number of positions as it is.
     stretched = int(rope.factor * rope.trained_positions) if rope.scaling == "yarn" else 0
+    embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
+    attention_scale = own.get("query_pre_attn_scalar", head_dim) ** -0.5
     vision = config.get("vision_config") or {}
     deep_layers = len(vision.get(*family.deep_option)) if family.deep_option else 0
     stated = [part[_TIED] for part in (config, section) if _TIED in part]
@@ -99,14 +104,16 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         mixers=(model.mixer,) * layers,
         feed_forwards=(model.feed_forward,) * layers,
         hidden_size=hidden,
-        mlp_size=own["intermediate_size"],
+        mlp_size=own[model.mlp_size_option],
         heads=heads,
         kv_heads=text.get("num_key_value_heads") or heads,
         head_dim=head_dim,
         activation=activations.BY_CONFIG_NAME[own[activation]],
-        embedding_scale=hidden**0.5 if model.scaled_embeddings else 1.0,
-        attention_scale=own.get("query_pre_attn_scalar", head_dim) ** -0.5,
-        windows=options.read_windows(model, text),
+        embedding_scale=own.get("embedding_multiplier", embedding_scale),
+        attention_scale=own.get("attention_multiplier", attention_scale),
+        residual_scale=own.get("residual_multiplier", 1.0),
+        logit_scale=1 / own.get("logits_scaling", 1.0),
+        windows=windows,
         rope=rope,
         window_rope=window_rope,
         rotary_axes=options.read_rotary_axes(model, text, head_dim),
@@ -119,6 +126,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         mlp_bias=own.get("mlp_bias", False),
         weight_prefix=prefix,
         head_weight=head,
+        mlp_names=model.mlp_names,
     )
 
 

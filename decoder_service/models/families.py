@@ -8,7 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from decoder_service.models.spec import MLPNames
+
 Config = Mapping[str, Any]
+
+_LLAMA_MLP = MLPNames("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,8 @@ class TextModel:
     defaults: Config
     mixer: str = "attention"
     feed_forward: str = "dense"
+    mlp_names: MLPNames = _LLAMA_MLP
+    mlp_size_option: str = "intermediate_size"
     qkv_bias: bool = False  # whatever the config says
     head_norms: bool = False
     output_norms: bool = False
@@ -25,6 +31,11 @@ class TextModel:
     scaled_embeddings: bool = False
     # How the frequencies are dealt to the axes of three-axis positions.
     rotary_axes: Literal["sections", "interleaved"] | None = None
+
+    @property
+    def fits_any_tower(self) -> bool:
+        """Others need more than a tower's rows as they are: positions, or Granite's multiplier."""
+        return not self.rotary_axes and "embedding_multiplier" not in self.defaults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,20 @@ _COMMON: Config = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000.0,
 }
+_LLAMA: Config = {
+    **_COMMON,
+    "vocab_size": 32000,
+    "intermediate_size": 11008,
+    "max_position_embeddings": 2048,
+    "attention_bias": False,
+}
+_GRANITE: Config = {
+    **_LLAMA,
+    "embedding_multiplier": 1.0,
+    "attention_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+}
 _QWEN: Config = {
     **_COMMON,
     "vocab_size": 151936,
@@ -63,15 +88,14 @@ _LATE_WINDOWS: Config = {
 }
 
 TEXT_MODELS = {
-    "llama": TextModel(
-        defaults={
-            **_COMMON,
-            "vocab_size": 32000,
-            "intermediate_size": 11008,
-            "max_position_embeddings": 2048,
-            "attention_bias": False,
-            "mlp_bias": False,
-        },
+    "llama": TextModel(defaults={**_LLAMA, "mlp_bias": False}),
+    "granite": TextModel(defaults={**_GRANITE, "mlp_bias": False}),
+    "granitemoehybrid": TextModel(
+        defaults={**_GRANITE, "shared_intermediate_size": 1024, "position_embedding_type": None},
+        mlp_names=MLPNames(
+            "shared_mlp.input_linear", "shared_mlp.input_linear", "shared_mlp.output_linear"
+        ),
+        mlp_size_option="shared_intermediate_size",
     ),
     "qwen2": TextModel(defaults={**_QWEN, **_LATE_WINDOWS}, qkv_bias=True),
     "qwen3": TextModel(
@@ -185,6 +209,8 @@ FAMILIES = {
         chat_template=_NUMBERED_CLIPS,
     ),
     "llama": Family(text_model="llama"),
+    "granite": Family(text_model="granite"),
+    "granitemoehybrid": Family(text_model="granitemoehybrid"),
     "qwen2": Family(text_model="qwen2"),
     "qwen3": Family(text_model="qwen3"),
     "gemma3_text": Family(text_model="gemma3_text"),

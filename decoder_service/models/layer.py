@@ -100,7 +100,7 @@ class Layer:
         ops, eps, own = batch.ops, self._spec.norm_eps, self._columns.own
         normed = batch.buffers["normed"]
         for sublayer, cache, norms in zip(self._sublayers, caches, self._norms, strict=True):
-            yield partial(ops.norm, hidden, norms[0], normed, eps)
+            yield partial(ops.norm, hidden, norms[0], normed, self._spec.hidden_eps)
             if self._spec.output_norms:
                 projected = batch.buffers["projected"]
                 yield from sublayer.calls(batch, cache, normed, projected[:, own], None)

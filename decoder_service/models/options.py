@@ -52,7 +52,7 @@ def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:
         if len(kinds) != len(layers):
             raise ValueError("layer_types does not have one entry for each layer")
         for kind in kinds:
-            if kind != _FULL and (kind != _SLIDING or window is None):
+            if kind not in (_FULL, "attention") and (kind != _SLIDING or window is None):
                 refuse("layer_types", kind)
         sliding = [kind == _SLIDING for kind in kinds]
     return tuple(window if slides else None for slides in sliding)

@@ -24,6 +24,14 @@ class Rope(Struct, frozen=True):
     gain: float = 1.0  # yarn: scales the cosines and sines
 
 
+class MLPNames(Struct, frozen=True):
+    """A gated MLP's modules. If gate and up are one, it holds the gate's outputs first."""
+
+    gate: str
+    up: str
+    down: str
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     media_kinds: tuple[str, ...]
@@ -44,6 +52,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     activation: Activation
     embedding_scale: float
     attention_scale: float
+    residual_scale: Positive  # of each sublayer's output
+    logit_scale: Positive
     windows: tuple[Count | None, ...]  # for each layer, how many positions back a token sees
     rope: Rope
     window_rope: Rope | None  # if layers with a window have their own
@@ -59,3 +69,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     weight_prefix: str  # what the checkpoint's names for the embedding and the layers start with
     head_weight: str  # the embedding's name if the two are tied
+    mlp_names: MLPNames
+
+    @property
+    def hidden_eps(self) -> float:
+        """For a norm of the hidden state, which is kept divided by `residual_scale`.
+
+        So a sublayer's output is added as it is, and since only norms read the state, nothing but
+        their epsilon and the embeddings need know.
+        """
+        return self.norm_eps / self.residual_scale**2

@@ -135,7 +135,7 @@ class Transformer:
     def _embedding_calls(self, count: int) -> Iterator[Call]:
         table, hidden = self._weights.embedding, self.hidden[:count]
         assert table is not None
-        scale = self._embedding_scale
+        scale = self._embedding_scale / self._spec.residual_scale
         own, rows = hidden[:, self._hidden_columns.own], self._metadata(count)
         yield functools.partial(self._ops.embed, table, self._inputs.tokens, rows, own, scale)
         yield AllGather(hidden, self._hidden_columns)
@@ -155,6 +155,6 @@ class Transformer:
         hidden = self._picked[:count]
         normed, logits = self._buffers["normed"][:count], self._logits[:count]
         columns = self._shard.columns(self._spec.vocab_size)
-        yield functools.partial(ops.norm, hidden, head.norm, normed, self._spec.norm_eps)
+        yield functools.partial(ops.norm, hidden, head.norm, normed, self._spec.hidden_eps)
         yield functools.partial(ops.linear, normed, head.output, logits[:, columns.own])
         yield AllGather(logits, columns)

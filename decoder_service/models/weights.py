@@ -95,7 +95,8 @@ def load_weights(
     embedding, head = None, None
     if shard.last:
         own = shard.columns(spec.vocab_size).own
-        head = Head(reader(prefix).norm("norm"), ops.pack(reader().tensor(spec.head_weight)[own]))
+        norm = reader(prefix).norm("norm") * spec.logit_scale  # float32, unlike the product's
+        head = Head(norm, ops.pack(reader().tensor(spec.head_weight)[own]))
     if shard.first:
         own = shard.columns(spec.hidden_size).own
         embedding = reader(prefix).tensor("embed_tokens.weight")[:, own].contiguous().to(ops.device)

@@ -94,12 +94,31 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 128,
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+_GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.263,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.05,  # large enough to show whether it follows the residual's scale
+    "tie_word_embeddings": True,
+}
 
 RECIPES = {
     "llama": Recipe(
         "LlamaForCausalLM",
         vocabularies.SMOLLM,
         _text(144, 9, 3, rope_theta=5e5, rope_scaling=_LLAMA3_ROPE, tie_word_embeddings=True),
+        _QWEN_ENDS,
+    ),
+    "granite": Recipe(
+        "GraniteForCausalLM", vocabularies.SMOLLM, _text(128, 8, 2, **_GRANITE), _QWEN_ENDS
+    ),
+    "granitemoehybrid": Recipe(
+        "GraniteMoeHybridForCausalLM",
+        vocabularies.SMOLLM,
+        _text(128, 8, 2, shared_intermediate_size=150, **_GRANITE)
+        | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0},
         _QWEN_ENDS,
     ),
     "qwen2": Recipe(

@@ -19,25 +19,27 @@ from decoder_service.models.sublayer import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-_GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
-
 
 class DenseMLP(Sublayer):
     @staticmethod
     def weight_shapes(spec: ModelSpec) -> Shapes:
+        names = spec.mlp_names
+        outputs = spec.mlp_size * (2 if names.gate == names.up else 1)
         return {
-            **linear_shapes(_GATE, spec.mlp_size, spec.hidden_size, spec.mlp_bias),
-            **linear_shapes(_UP, spec.mlp_size, spec.hidden_size, spec.mlp_bias),
-            **linear_shapes(_DOWN, spec.hidden_size, spec.mlp_size, spec.mlp_bias),
+            **linear_shapes(names.gate, outputs, spec.hidden_size, spec.mlp_bias),
+            **linear_shapes(names.up, outputs, spec.hidden_size, spec.mlp_bias),
+            **linear_shapes(names.down, spec.hidden_size, spec.mlp_size, spec.mlp_bias),
         }
 
     def __init__(self, reader: LayerReader) -> None:
         spec, shard, ops = reader.spec, reader.shard, reader.ops
         self._spec, self._columns = spec, shard.columns(spec.mlp_size)
-        gate, gate_bias = reader.linear((_GATE, self._columns.own))
-        up, up_bias = reader.linear((_UP, self._columns.own))
+        names, own = spec.mlp_names, self._columns.own
+        first_up = spec.mlp_size if names.gate == names.up else 0
+        gate, gate_bias = reader.linear((names.gate, own))
+        up, up_bias = reader.linear((names.up, slice(first_up + own.start, first_up + own.stop)))
         self._gate_up = ops.pack_gated(gate, up, gate_bias, up_bias)
-        self._down = ops.pack(*reader.linear((_DOWN, shard.columns(spec.hidden_size).own)))
+        self._down = ops.pack(*reader.linear((names.down, shard.columns(spec.hidden_size).own)))
 
     def tensors(self) -> "Iterator[Tensor]":
         yield from (*self._gate_up.tensors, *self._down.tensors)

@@ -7,6 +7,8 @@ from decoder_service.models.families import TEXT_MODELS
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import StartupError
 
+GRANITE_4 = {"model_type": "granitemoehybrid"}
+
 
 @pytest.fixture
 def describe(tiny):
@@ -76,6 +78,10 @@ def test_older_and_sparser_configs_are_read_as_transformers_reads_them(tiny, des
         ({"top": {"quantization_config": {"bits": 4}}}, "quantization_config"),
         ({"top": {"text_config": 3}}, "malformed"),
         ({"text": {"model_type": "mamba"}}, "text_config.model_type to 'mamba'"),
+        ({"text": {"model_type": "granite"}}, "text_config.model_type to 'granite'"),
+        ({"top": GRANITE_4, "text": {"layer_types": ["attention", "mamba"] * 2}}, "to 'mamba'"),
+        ({"top": GRANITE_4, "text": {"position_embedding_type": "nope"}}, "embedding_type to 'no"),
+        ({"top": {"model_type": "granite"}, "text": {"residual_multiplier": 0}}, "malformed"),
         ({"text": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "rope_type to 'dynamic'"),
         ({"text": {"rope_parameters": {"rope_type": "longrope"}}}, "rope_type to 'longrope'"),
         ({"text": {"rope_parameters": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),

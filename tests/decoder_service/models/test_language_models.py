@@ -52,7 +52,8 @@ def by_transformers(name, spec, job, rows, answer):
         hidden = model.model(inputs_embeds=embeddings, token_type_ids=is_row.long())
     else:
         hidden = model.get_decoder()(inputs_embeds=embeddings, **extra)
-    return model.lm_head(hidden.last_hidden_state)[0].log_softmax(1)
+    logits = model.lm_head(hidden.last_hidden_state)[0] / getattr(model.config, "logits_scaling", 1)
+    return logits.log_softmax(1)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

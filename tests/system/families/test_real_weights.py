@@ -10,7 +10,8 @@ import numpy as np
 import PIL.Image
 import pytest
 import skimage.data
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from splitserve import Client, Image, Message, Request, Sampling, Video, join_replies
 from tests.support.clips import looped, video_file
@@ -76,6 +77,36 @@ def test_smollm2_answers_a_question_with_no_encoder_or_region():
         assert "paris" in ask(client, "What is the capital of France?")
         status = client.status()
     assert (status.encoders, status.region.total) == ((), 0)
+
+
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m"])
+def test_granite_has_the_ids_and_log_probabilities_of_transformers(name):
+    question, count = "Explain, in 3 steps, why the sky is blue.", 24
+    sampling = Sampling(temperature=0, max_tokens=count, logprobs=5)
+    request = Request(
+        messages=(Message("user", (question,)),), sampling=sampling, return_token_ids=True
+    )
+    with (
+        serve(name, "--dtype=float32", "--max-model-len=512") as server,
+        Client(server.grpc_address) as client,
+    ):
+        [reply] = join_replies(client.generate(request))
+
+    prompt = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True
+    )
+    assert list(reply.prompt_token_ids) == prompt.input_ids
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
+    logits = model(torch.tensor([reply.prompt_token_ids + reply.token_ids[:-1]])).logits
+    theirs = logits[0, -count:].log_softmax(-1)
+    assert list(reply.token_ids) == theirs.argmax(-1).tolist()
+    error = max(
+        abs(entry.logprob - row[entry.token_id].item())
+        for row, chosen in zip(theirs, reply.logprobs, strict=True)
+        for entry in chosen.top
+    )
+    print(f"{reply.text!r}: largest error {error:.1e}")
+    assert error <= 2e-3
 
 
 def test_ten_minutes_of_1080p_take_little_more_memory_than_one():
