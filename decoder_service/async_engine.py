@@ -2,22 +2,36 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable
+import re
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
 from itertools import chain
 from typing import Literal, NoReturn
 
 from decoder_service.encoder_client import EncoderClient
+from decoder_service.engine.aborts import AbortedError, Aborts
 from decoder_service.executor import Pipeline
 from decoder_service.preprocess.limiter import RequestLimiter
+from decoder_service.preprocess.ranges import check_token_ids
 from decoder_service.scheduler.blocks import BlockPool
 from decoder_service.scheduler.pages import PagePool
 from decoder_service.scheduler.sequence import WaitReason
 from decoder_service.startup import Components, start_components
 from decoder_service.telemetry import Observer
 from shared.model.fingerprint import fingerprint
-from splitserve.protocol.errors import NotFoundError, UnavailableError
-from splitserve.protocol.records import ModelInfo, PoolStatus, Reply, Request, State, Status, Trace
+from splitserve.protocol.errors import InvalidRequestError, NotFoundError, UnavailableError
+from splitserve.protocol.records import (
+    ModelInfo,
+    PoolStatus,
+    Reply,
+    Request,
+    State,
+    Status,
+    TokenizerInfo,
+    Trace,
+    Usage,
+)
 from splitserve.settings import DecoderSettings
 
 log = logging.getLogger(__name__)
@@ -28,6 +42,7 @@ _NOT_READY: dict[State, str] = {
     "draining": "The server is shutting down.",
 }
 _STUCK = "The engine's step loop is stuck; restart the server."
+_ANSWER_PREFIX = re.compile(r"^(chatcmpl-|cmpl-|resp_|msg_)")  # before the request's id
 
 
 class AsyncEngine:
@@ -37,6 +52,7 @@ class AsyncEngine:
         self._names = settings.served_model_name or (settings.model,)
         self.observer = Observer(self._names[0], self.status)
         self._limiter = RequestLimiter(settings)
+        self._aborts = Aborts()
         self._components: Components | None = None
         self._draining = False
 
@@ -94,6 +110,16 @@ class AsyncEngine:
     async def wake(self, tags: tuple[str, ...]) -> None:
         await self._started().sleep.wake(tags)
 
+    def reset_prefix_cache(self) -> None:
+        self._started().loop.scheduler.pages.forget()
+
+    def abort(self, ids: Collection[str]) -> tuple[str, ...]:
+        """Takes the ids of requests or of their answers, and returns those that were open."""
+        if not ids:
+            raise InvalidRequestError("request_ids is empty; name the requests to abort.")
+        abort = self._aborts.abort
+        return tuple(each for each in ids if abort(each) or abort(_ANSWER_PREFIX.sub("", each)))
+
     async def start_profile(self, kind: Literal["torch", "cuda"]) -> None:
         async with AsyncExitStack() as undo:  # all stages profile, or none
             for stage in self._stages():
@@ -113,29 +139,52 @@ class AsyncEngine:
             timeline = held.enter_context(self.observer.request(request))
             processor.check(request)
             held.enter_context(self._limiter.enter(request))
-            with timeline.preparing():
-                generation, token_options = await processor.prepare(request, request_id)
-                if token_options is not None:
-                    await held.enter_async_context(components.pipeline.registered(token_options))
+            try:
+                with timeline.preparing():
+                    async with self._aborts.interrupting(request_id):
+                        generation, options = await processor.prepare(request, request_id)
+                        if options is not None:
+                            await held.enter_async_context(components.pipeline.registered(options))
+            except AbortedError:
+                for last in _aborted(range(request.choices), request.sampling.seed, Usage(0, 0, 0)):
+                    yield last
+                return
             if not self.alive:
                 raise UnavailableError("The server has stopped.")
             log.debug("Queued.", extra={"request_id": request_id})
             self.observer.queued(timeline, generation)
+            loop = components.loop
+            abort = partial(loop.fail, generation, AbortedError())
+            held.enter_context(self._aborts.calling(request_id, abort))
             try:
                 components.supervisor.check(generation)
-                components.loop.add(generation)
+                loop.add(generation)
                 while (reply := await generation.next_reply()) is not None:
                     yield reply
+            except AbortedError:
+                unfinished = [
+                    i for i in range(request.choices) if i not in generation.finish_reasons
+                ]
+                generation.finish_reasons.update(dict.fromkeys(unfinished, "abort"))
+                seed = generation.sequences[0].sampler.seed
+                for last in _aborted(unfinished, seed, generation.usage):
+                    yield last
             finally:
-                components.loop.remove(generation)
+                loop.remove(generation)
 
     async def count_tokens(self, request: Request) -> tuple[int, ...]:
         components = self._accept(request)
         with self._limiter.enter(request):
             return (await components.input_processor.prompt(request)).tokens
 
-    def detokenize(self, tokens: Iterable[int]) -> str:
-        return self._started().input_processor.tokenizer.decode(tokens)
+    def detokenize(self, tokens: Collection[int]) -> str:
+        """Any thread may call it."""
+        components = self._started()
+        check_token_ids("tokens", tokens, components.model.spec.vocab_size)
+        return components.input_processor.tokenizer.decode(tokens)
+
+    def tokenizer_info(self) -> TokenizerInfo:
+        return self._started().input_processor.tokenizer_info
 
     def model_info(self) -> ModelInfo:
         components = self._started()
@@ -206,6 +255,12 @@ class AsyncEngine:
     async def _let_requests_finish(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._limiter.until_empty(), self._settings.drain_timeout)
+
+
+def _aborted(choices: Sequence[int], seed: int | None, usage: Usage) -> Iterator[Reply]:
+    for choice in choices:
+        last = usage if choice == choices[-1] else None
+        yield Reply(index=choice, finish_reason="abort", seed=seed or 0, usage=last)
 
 
 def _pool_status(pool: PagePool | BlockPool, quarantined: int = 0) -> PoolStatus:

@@ -10,6 +10,7 @@ class TokenOptions(Struct, frozen=True, kw_only=True):
     rules: tuple[bytes, ...] = ()  # the arrays of the kernels' `TokenRules`, if there are any
     grammar: str | None = None  # in llguidance's form; once complete, it allows only an end token
     slow_to_build: bool = False  # a step would have to wait for its grammar
+    allowed: bytes = b""  # a bit for each token, in int32 words, if only some may be chosen
 
 
 class SamplerSpec(Struct, frozen=True, kw_only=True):

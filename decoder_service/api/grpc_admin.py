@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LARGEST_REQUEST = 4096
+_LARGEST_REQUEST = 2**20  # room for the ids of a full queue
 
 
 class Admin:
@@ -54,6 +54,16 @@ class Admin:
         async with answering("StopProfile", context):
             for chunk in wire.traces_to_proto(await self._to_its_end(self._engine.stop_profile())):
                 await context.write(chunk.SerializeToString())
+
+    async def reset_prefix_cache(self, payload: bytes, context: rpc.Context) -> bytes:
+        async with answering("ResetPrefixCache", context):
+            self._engine.reset_prefix_cache()
+            return self._status()
+
+    async def abort_requests(self, payload: bytes, context: rpc.Context) -> bytes:
+        async with answering("AbortRequests", context):
+            aborted = self._engine.abort(_small(payload, pb.RequestIds).request_ids)
+            return pb.RequestIds(request_ids=aborted).SerializeToString()
 
     def _status(self) -> bytes:
         return wire.to_proto(self._engine.status(), pb.Status).SerializeToString()

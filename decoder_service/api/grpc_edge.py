@@ -47,6 +47,8 @@ def create_grpc_server(
             "Generate": stream(edge.generate),
             "CountTokens": unary(edge.count_tokens),
             "GetModelInfo": unary(edge.get_model_info),
+            "Detokenize": unary(edge.detokenize),
+            "GetTokenizerInfo": unary(edge.get_tokenizer_info),
         },
         ADMIN: {
             "GetStatus": unary(admin.get_status),
@@ -54,6 +56,8 @@ def create_grpc_server(
             "Wake": unary(admin.wake),
             "StartProfile": unary(admin.start_profile),
             "StopProfile": stream(admin.stop_profile),
+            "ResetPrefixCache": unary(admin.reset_prefix_cache),
+            "AbortRequests": unary(admin.abort_requests),
         },
     }
     server = rpc.create_server(settings, list(services), is_serving, refuse)
@@ -86,6 +90,20 @@ class _Inference:
     async def get_model_info(self, payload: bytes, context: rpc.Context) -> bytes:
         async with answering("GetModelInfo", context, level=logging.DEBUG):
             return wire.to_proto(self._engine.model_info(), pb.ModelInfo).SerializeToString()
+
+    async def detokenize(self, payload: bytes, context: rpc.Context) -> bytes:
+        def spell() -> str:
+            self._reader.check_size(0, count_values(payload, pb.TokenIds, self._reader.most_values))
+            return self._engine.detokenize(parsed(payload, pb.TokenIds).token_ids)
+
+        async with answering("Detokenize", context, level=logging.DEBUG):
+            self._reader.check_size(len(payload))
+            return pb.DetokenizeReply(text=await asyncio.to_thread(spell)).SerializeToString()
+
+    async def get_tokenizer_info(self, payload: bytes, context: rpc.Context) -> bytes:
+        async with answering("GetTokenizerInfo", context, level=logging.DEBUG):
+            info = self._engine.tokenizer_info()
+            return wire.to_proto(info, pb.TokenizerInfo).SerializeToString()
 
     async def _receive(self, payload: bytes) -> Request:
         self._reader.check_size(len(payload))

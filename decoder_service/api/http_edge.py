@@ -1,4 +1,4 @@
-"""The HTTP edge: OpenAI's routes, `/tokenize`, the probes and the metrics."""
+"""The HTTP edge: OpenAI's routes, the tokenizer's, the operators', the probes and the metrics."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from decoder_service.api.http_admin import AdminRoutes
 from decoder_service.api.http_exchange import HttpExchange
 from decoder_service.api.outcomes import CallerLeftError, logged
 from decoder_service.api.request_reader import RequestReader
@@ -24,6 +25,7 @@ from splitserve.protocol import openai_format
 from splitserve.protocol.errors import (
     InvalidRequestError,
     NotFoundError,
+    PermissionDeniedError,
     SplitserveError,
     StartupError,
     UnavailableError,
@@ -49,12 +51,21 @@ class _WrongMethodError(InvalidRequestError):
 
 
 def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSettings) -> ASGIApp:
-    edge = _Edge(engine, reader, settings)
+    edge, admin = _Edge(engine, reader, settings), AdminRoutes(engine, reader)
     keys, observer = Keys(settings), engine.observer
     endpoints = (
         _Endpoint("POST", "/v1/chat/completions", edge.chat, keys, observer),
         _Endpoint("POST", "/v1/completions", edge.completions, keys, observer),
         _Endpoint("POST", "/tokenize", edge.tokenize, keys, observer),
+        _Endpoint("POST", "/detokenize", edge.detokenize, keys),
+        _Endpoint("GET", "/tokenizer_info", edge.tokenizer_info, keys),
+        _Endpoint("GET", "/is_sleeping", admin.is_sleeping, keys),
+        _Endpoint("POST", "/sleep", admin.sleep, keys, changes_state=True),
+        _Endpoint("POST", "/wake_up", admin.wake_up, keys, changes_state=True),
+        _Endpoint(
+            "POST", "/reset_prefix_cache", admin.reset_prefix_cache, keys, changes_state=True
+        ),
+        _Endpoint("POST", "/abort_requests", admin.abort_requests, keys, changes_state=True),
         _Endpoint("GET", "/v1/models", edge.models, keys),
         _Endpoint("GET", "/v1/models/{name:path}", edge.model, keys),
         _Endpoint("GET", "/health", edge.health, None),
@@ -97,25 +108,36 @@ class _Endpoint:
     handle: Callable[[HttpExchange], Awaitable[None]]
     keys: Keys | None  # None: open to all
     observer: Observer | None = None  # None: neither traced nor counted, and logged for debugging
+    changes_state: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = HttpExchange(scope, receive, send)
         name, request_id = f"{self.method} {self.path}", exchange.request_id
         observed = self.observer and self.observer.call(name, exchange.headers.items(), request_id)
-        level = logging.INFO if observed else logging.DEBUG
+        level = logging.INFO if observed or self.changes_state else logging.DEBUG
         try:
             with (
                 suppress(CallerLeftError),
                 observed or nullcontext(),
                 logged(self.path, request_id, level),
             ):
-                if self.keys is not None:
-                    self.keys.check(exchange.headers.get("authorization"))
+                self._check_access(exchange)
                 if scope["method"].replace("HEAD", "GET") != self.method:
                     raise _WrongMethodError(f"{self.path} takes {self.method}.")
                 await self.handle(exchange)
         except SplitserveError as error:
             await exchange.refuse(error)
+
+    def _check_access(self, exchange: HttpExchange) -> None:
+        authorization = exchange.headers.get("authorization")
+        if self.keys is not None:
+            self.keys.check(authorization, changes_state=self.changes_state)
+        # Any page may post a form to a server on its visitor's machine. With this header, the
+        # browser asks first, and so --allowed-origins decides.
+        if self.changes_state and authorization is None and "origin" in exchange.headers:
+            raise PermissionDeniedError(
+                "A web page may change the server's state only with an Authorization header."
+            )
 
 
 class _Edge:
@@ -162,6 +184,14 @@ class _Edge:
         ids = await exchange.unless_caller_leaves(count())
         limit = self._engine.model_info().max_model_len
         await exchange.answer({"count": len(ids), "max_model_len": limit, "tokens": ids})
+
+    async def detokenize(self, exchange: HttpExchange) -> None:
+        tokens = await exchange.read(self._reader, openai_format.parse_detokenize)
+        await exchange.answer({"prompt": await asyncio.to_thread(self._engine.detokenize, tokens)})
+
+    async def tokenizer_info(self, exchange: HttpExchange) -> None:
+        info = self._engine.tokenizer_info()
+        await exchange.answer({**info.special_tokens, "chat_template": info.chat_template})
 
     async def chat(self, exchange: HttpExchange) -> None:
         parser = openai_format.parse_chat

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from decoder_service.api.content_encoding import inflated
@@ -35,10 +36,15 @@ class HttpExchange:
         self.headers = Headers(scope=scope)
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.request_id = take_or_make(self.headers.get(REQUEST_ID))
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._streaming = False
         self._starting = asyncio.Lock()  # each prompt of a list has a task that sends
+
+    @cached_property
+    def query(self) -> QueryParams:
+        return QueryParams(self._scope["query_string"])
 
     async def read(self, reader: RequestReader, parser: Callable[..., T], *options: object) -> T:
         """Reads the body, which is refused as soon as it is known to be too large."""

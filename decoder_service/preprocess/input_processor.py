@@ -23,7 +23,7 @@ from decoder_service.preprocess.shared_options import SharedOptionBuilder, Share
 from decoder_service.scheduler.sequence import Sequence
 from decoder_service.tokenizer.text import TextTokenizer, load_tokenizer
 from shared.model.fingerprint import fingerprint
-from splitserve.protocol.records import Request
+from splitserve.protocol.records import Request, TokenizerInfo
 from splitserve.settings import DecoderSettings
 
 _MOST_TOKENS_COUNTED = 2**20  # or the context, if that is longer
@@ -55,6 +55,12 @@ class InputProcessor:
         facts = template, loaded.special_tokens_map, model.generation_config, model.eos_tokens
         # Of all that shapes an answer, beside the weights and the code.
         self.digest = fingerprint(self.tokenizer.digest, json.dumps(facts, sort_keys=True))
+        self.tokenizer_info = TokenizerInfo(
+            special_tokens={
+                k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)
+            },
+            chat_template=template,
+        )
         self._media = media_inputs
         self._jobs, self._grammars = JobRunner(), GrammarCompiler()
         self._prompts = PromptBuilder(model, self.tokenizer, template, loaded.special_tokens_map)

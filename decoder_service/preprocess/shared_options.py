@@ -10,7 +10,7 @@ from decoder_service.plan import TokenOptions
 from decoder_service.preprocess.constraints.helper import Compiled
 from decoder_service.preprocess.jobs import Job
 from decoder_service.preprocess.ranges import check_token_ids, within
-from decoder_service.preprocess.token_options import BadWords, pack_token_options
+from decoder_service.preprocess.token_options import BadWords, pack_token_options, token_mask
 from decoder_service.tokenizer.text import TextTokenizer
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import Sampling, StructuredOutputs
@@ -44,13 +44,15 @@ class SharedOptionBuilder:
         self._check_size("structured_outputs", texts)
 
     def build(self, sampling: Sampling, compiled: Compiled | None) -> Job[SharedOptions]:
-        if len(sampling.logit_bias) + len(sampling.stop_token_ids) > _FEW:
+        allowed = sampling.allowed_token_ids
+        if len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(allowed) > _FEW:
             yield
         # A complete grammar allows nothing but the end, so there the end cannot be ignored.
         eos = frozenset() if sampling.ignore_eos and compiled is None else self._eos
         stop_tokens = frozenset(sampling.stop_token_ids)
         check_token_ids("stop_token_ids", stop_tokens, self._vocab_size)
         check_token_ids("logit_bias", sampling.logit_bias, self._vocab_size)
+        check_token_ids("allowed_token_ids", allowed, self._vocab_size)
         for bias in sampling.logit_bias.values():
             within("logit_bias", bias, -100.0, 100.0)
         stop_strings = self._stop_strings(sampling.stop)
@@ -61,6 +63,7 @@ class SharedOptionBuilder:
             bad_words,
             grammar=None if compiled is None else compiled.grammar,
             slow_to_build=compiled is not None and compiled.cpu_seconds > _SLOW_BUILD_S,
+            allowed=token_mask(allowed, self._vocab_size) if allowed else b"",
         )
         return SharedOptions(
             call=next(self._calls),

@@ -49,12 +49,20 @@ class BadWords:
         return edges.astype(np.int32), first_edges.astype(np.int32)
 
 
+def token_mask(tokens: Collection[int], vocab_size: int) -> bytes:
+    """In the form of a grammar's masks. Its size does not grow with what it forbids."""
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits[np.fromiter(tokens, np.intp, len(tokens))] = True
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
 def pack_token_options(
     logit_bias: Mapping[int, float],
     end_tokens: Collection[int],
     bad_words: BadWords,
     grammar: str | None,
     slow_to_build: bool = False,
+    allowed: bytes = b"",
 ) -> Job[TokenOptions | None]:
     """`end_tokens` are forbidden until an answer has `min_tokens`."""
     rules: tuple[bytes, ...] = ()
@@ -62,7 +70,9 @@ def pack_token_options(
         lists = array("i", logit_bias), array("f", logit_bias.values()), array("i", end_tokens)
         trie = yield from bad_words.trie()
         rules = *(part.tobytes() for part in lists), *(part.tobytes() for part in trie)
-    elif grammar is None:
+    elif grammar is None and not allowed:
         return None
-    key = blake3(msgpack.encode((rules, grammar))).digest(16)
-    return TokenOptions(key=key, rules=rules, grammar=grammar, slow_to_build=slow_to_build)
+    key = blake3(msgpack.encode((rules, grammar, allowed))).digest(16)
+    return TokenOptions(
+        key=key, rules=rules, grammar=grammar, slow_to_build=slow_to_build, allowed=allowed
+    )

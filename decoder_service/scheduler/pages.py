@@ -56,6 +56,13 @@ class PagePool:
             self._by_key[key] = page
             self._keys[page] = key
 
+    def forget(self) -> None:
+        """Withdraws every offer. Held pages stay with their holders."""
+        self._free += self._cached
+        self._cached.clear()
+        self._by_key.clear()
+        self._keys.clear()
+
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a prefix's tail is evicted before its head
             self._holders[page] -= 1

@@ -21,7 +21,14 @@ Refuse = Callable[[str, Context, SplitserveError], Awaitable[None]]  # first, th
 _LARGEST_MESSAGE = 2**31 - 1
 _LONGEST_DETAILS = 2000  # bytes; escaped, they must fit the 8 KiB of trailers that clients take
 _HEALTH_POLL_SECONDS = 0.2
-_CHANGES_STATE = {"Sleep", "Wake", "StartProfile", "StopProfile"}  # in both services
+_CHANGES_STATE = {  # in both services
+    "AbortRequests",
+    "ResetPrefixCache",
+    "Sleep",
+    "StartProfile",
+    "StopProfile",
+    "Wake",
+}
 
 
 def create_server(

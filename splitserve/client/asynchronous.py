@@ -18,11 +18,12 @@ from splitserve.protocol.records import (
     Reply,
     Request,
     Status,
+    TokenizerInfo,
     Trace,
     WakeTag,
 )
 from splitserve.v1 import admin_pb2 as admin
-from splitserve.v1.inference_pb2 import GetModelInfoRequest
+from splitserve.v1 import inference_pb2 as pb
 
 
 class AsyncClient:
@@ -94,8 +95,23 @@ class AsyncClient:
 
     async def model_info(self, *, timeout: float | None = 30) -> ModelInfo:
         with self._connection.call(timeout) as options:
-            reply = await self._connection.inference.GetModelInfo(GetModelInfoRequest(), **options)
+            reply = await self._connection.inference.GetModelInfo(
+                pb.GetModelInfoRequest(), **options
+            )
         return wire.from_proto(reply, ModelInfo)
+
+    async def detokenize(self, token_ids: Iterable[int], *, timeout: float | None = 30) -> str:
+        """What the tokens spell, control tokens included."""
+        request = wire.message_of(pb.TokenIds, token_ids=token_ids)
+        with self._connection.call(timeout) as options:
+            reply = await self._connection.inference.Detokenize(request, **options)
+        return str(reply.text)
+
+    async def tokenizer_info(self, *, timeout: float | None = 30) -> TokenizerInfo:
+        request = pb.GetTokenizerInfoRequest()
+        with self._connection.call(timeout) as options:
+            reply = await self._connection.inference.GetTokenizerInfo(request, **options)
+        return wire.from_proto(reply, TokenizerInfo)
 
     async def status(self, *, timeout: float | None = 30) -> Status:
         with self._connection.call(timeout) as options:
@@ -115,6 +131,22 @@ class AsyncClient:
         with self._connection.call(timeout) as options:
             reply = await self._connection.admin.Wake(request, **options)
         return wire.from_proto(reply, Status)
+
+    async def reset_prefix_cache(self, *, timeout: float | None = 30) -> Status:
+        """Forgets the prompts seen so far. No answer changes."""
+        request = admin.ResetPrefixCacheRequest()
+        with self._connection.call(timeout) as options:
+            reply = await self._connection.admin.ResetPrefixCache(request, **options)
+        return wire.from_proto(reply, Status)
+
+    async def abort(
+        self, request_ids: Iterable[str], *, timeout: float | None = 30
+    ) -> tuple[str, ...]:
+        """Ends these requests with the finish reason `abort`. Returns those that were open."""
+        request = wire.message_of(admin.RequestIds, request_ids=request_ids)
+        with self._connection.call(timeout) as options:
+            reply = await self._connection.admin.AbortRequests(request, **options)
+        return tuple(reply.request_ids)
 
     async def start_profile(
         self, kind: ProfileKind = "torch", *, timeout: float | None = None

@@ -17,11 +17,12 @@ from splitserve.protocol.records import (
     Reply,
     Request,
     Status,
+    TokenizerInfo,
     Trace,
     WakeTag,
 )
 from splitserve.v1 import admin_pb2 as admin
-from splitserve.v1.inference_pb2 import GetModelInfoRequest
+from splitserve.v1 import inference_pb2 as pb
 
 
 class Client:
@@ -88,8 +89,21 @@ class Client:
 
     def model_info(self, *, timeout: float | None = 30) -> ModelInfo:
         with self._connection.call(timeout) as options:
-            message = self._connection.inference.GetModelInfo(GetModelInfoRequest(), **options)
+            message = self._connection.inference.GetModelInfo(pb.GetModelInfoRequest(), **options)
         return wire.from_proto(message, ModelInfo)
+
+    def detokenize(self, token_ids: Iterable[int], *, timeout: float | None = 30) -> str:
+        """What the tokens spell, control tokens included."""
+        request = wire.message_of(pb.TokenIds, token_ids=token_ids)
+        with self._connection.call(timeout) as options:
+            message = self._connection.inference.Detokenize(request, **options)
+        return str(message.text)
+
+    def tokenizer_info(self, *, timeout: float | None = 30) -> TokenizerInfo:
+        request = pb.GetTokenizerInfoRequest()
+        with self._connection.call(timeout) as options:
+            message = self._connection.inference.GetTokenizerInfo(request, **options)
+        return wire.from_proto(message, TokenizerInfo)
 
     def status(self, *, timeout: float | None = 30) -> Status:
         with self._connection.call(timeout) as options:
@@ -109,6 +123,20 @@ class Client:
         with self._connection.call(timeout) as options:
             message = self._connection.admin.Wake(request, **options)
         return wire.from_proto(message, Status)
+
+    def reset_prefix_cache(self, *, timeout: float | None = 30) -> Status:
+        """Forgets the prompts seen so far. No answer changes."""
+        request = admin.ResetPrefixCacheRequest()
+        with self._connection.call(timeout) as options:
+            message = self._connection.admin.ResetPrefixCache(request, **options)
+        return wire.from_proto(message, Status)
+
+    def abort(self, request_ids: Iterable[str], *, timeout: float | None = 30) -> tuple[str, ...]:
+        """Ends these requests with the finish reason `abort`. Returns those that were open."""
+        request = wire.message_of(admin.RequestIds, request_ids=request_ids)
+        with self._connection.call(timeout) as options:
+            message = self._connection.admin.AbortRequests(request, **options)
+        return tuple(message.request_ids)
 
     def start_profile(self, kind: ProfileKind = "torch", *, timeout: float | None = None) -> None:
         """Starts a profiler in every rank and encoder."""

@@ -133,6 +133,7 @@ class Request(Struct, frozen=True, kw_only=True):
     parse_reasoning: bool = False  # report it apart, also with no tools and no `reasoning_effort`
     score_token_ids: tuple[tuple[int, ...], ...] = ()  # answers to score, in place of generating
     add_special_tokens: bool | None = None  # such as the start token; None: as transformers does
+    clamp_max_tokens: bool = False  # lower it to the room in the context, in place of refusing
 
     @property
     def choices(self) -> int:
@@ -235,6 +236,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     media_kinds: tuple[str, ...]
     fingerprint: str
     checkpoint_digest: str = ""
+
+
+class TokenizerInfo(Struct, frozen=True, kw_only=True):
+    special_tokens: dict[str, str] = {}  # by transformers' names, such as eos_token
+    chat_template: str | None = None
 
 
 class PoolStatus(Struct, frozen=True, kw_only=True):

@@ -61,6 +61,16 @@ class AdminStub:
                 request_serializer=splitserve_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_admin__pb2.TraceChunk.FromString,
                 _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/splitserve.v1.Admin/ResetPrefixCache',
+                request_serializer=splitserve_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_admin__pb2.Status.FromString,
+                _registered_method=True)
+        self.AbortRequests = channel.unary_unary(
+                '/splitserve.v1.Admin/AbortRequests',
+                request_serializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -105,6 +115,20 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetPrefixCache(self, request, context):
+        """Forgets the prompts seen so far. Running requests keep their pages, and no answer changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortRequests(self, request, context):
+        """Ends open requests. Their callers get the tokens so far, and the finish reason "abort".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +156,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.StopProfile,
                     request_deserializer=splitserve_dot_v1_dot_admin__pb2.StopProfileRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_admin__pb2.TraceChunk.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=splitserve_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_admin__pb2.Status.SerializeToString,
+            ),
+            'AbortRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortRequests,
+                    request_deserializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
+                    response_serializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -271,6 +305,60 @@ class Admin:
             '/splitserve.v1.Admin/StopProfile',
             splitserve_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
             splitserve_dot_v1_dot_admin__pb2.TraceChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Admin/ResetPrefixCache',
+            splitserve_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
+            splitserve_dot_v1_dot_admin__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AbortRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Admin/AbortRequests',
+            splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
+            splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
             options,
             channel_credentials,
             insecure,

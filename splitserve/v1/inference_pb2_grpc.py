@@ -57,6 +57,16 @@ class InferenceStub:
                 request_serializer=splitserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_inference__pb2.ModelInfo.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/splitserve.v1.Inference/Detokenize',
+                request_serializer=splitserve_dot_v1_dot_inference__pb2.TokenIds.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeReply.FromString,
+                _registered_method=True)
+        self.GetTokenizerInfo = channel.unary_unary(
+                '/splitserve.v1.Inference/GetTokenizerInfo',
+                request_serializer=splitserve_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_inference__pb2.TokenizerInfo.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -92,6 +102,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Spells tokens, control tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTokenizerInfo(self, request, context):
+        """Describes the served tokenizer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +133,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=splitserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_inference__pb2.ModelInfo.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=splitserve_dot_v1_dot_inference__pb2.TokenIds.FromString,
+                    response_serializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeReply.SerializeToString,
+            ),
+            'GetTokenizerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenizerInfo,
+                    request_deserializer=splitserve_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_inference__pb2.TokenizerInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -200,6 +234,60 @@ class Inference:
             '/splitserve.v1.Inference/GetModelInfo',
             splitserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             splitserve_dot_v1_dot_inference__pb2.ModelInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Inference/Detokenize',
+            splitserve_dot_v1_dot_inference__pb2.TokenIds.SerializeToString,
+            splitserve_dot_v1_dot_inference__pb2.DetokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Inference/GetTokenizerInfo',
+            splitserve_dot_v1_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+            splitserve_dot_v1_dot_inference__pb2.TokenizerInfo.FromString,
             options,
             channel_credentials,
             insecure,

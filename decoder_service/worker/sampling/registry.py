@@ -20,6 +20,7 @@ from shared.ops.sampling.rules import TokenRules
 class BuiltOptions:
     rules: NDArray[np.int32] | None  # packed
     grammar: GrammarStart | None
+    allowed: NDArray[np.int32] | None  # a bit for each token
 
 
 class OptionRegistry:
@@ -49,7 +50,8 @@ class OptionRegistry:
                 grammar.add_done_callback(lambda _: on_slow_built())
         elif options.slow_to_build:
             on_slow_built()
-        self._built[options.key] = BuiltOptions(rules, grammar)
+        allowed = np.frombuffer(options.allowed, np.int32) if options.allowed else None
+        self._built[options.key] = BuiltOptions(rules, grammar, allowed)
 
     def remove(self, key: bytes) -> None:
         if grammar := self._built.pop(key).grammar:

@@ -18,8 +18,8 @@ from shared.ops.sampling.interface import DrawStatus, GrammarMasks, SamplerOps, 
 Logits = Callable[[Tensor], Tensor]  # of the step's rows that an int32 vector names
 
 _ERRORS: dict[int, str] = {
-    DrawStatus.ALL_FORBIDDEN: "The sampling options forbid every token; relax bad_words, "
-    "no_repeat_ngram_size, min_tokens or structured_outputs.",
+    DrawStatus.ALL_FORBIDDEN: "The sampling options forbid every token; relax allowed_token_ids, "
+    "bad_words, no_repeat_ngram_size, min_tokens or structured_outputs.",
     DrawStatus.NOT_FINITE: "The model's logits are NaN or infinite. The request is not at fault: "
     "check the weights, or serve the model with a wider --dtype.",
 }
@@ -128,7 +128,7 @@ class Sampler:
         if most >= 0 and (adjusts or truncates):  # scores are the model's own
             processed = self._processed[:count].copy_(raw)
         if adjusts:
-            ops.adjust(processed, where, self._grammar_masks(pending, collect))
+            ops.adjust(processed, where, self._masks(pending, collect))
         if truncates:
             ops.truncate(processed, where)
         results = self._integers(count * (2 + (score_width(most) if most >= 0 else 0)))
@@ -143,17 +143,21 @@ class Sampler:
         for state in states:
             state.sequence.length += 1
 
-    def _grammar_masks(self, pending: PendingSamples, collect: Callable[[], None]) -> GrammarMasks:
-        grammars = {row: s.grammar for row, s in enumerate(pending.states) if s.grammar is not None}
-        if not grammars:
+    def _masks(self, pending: PendingSamples, collect: Callable[[], None]) -> GrammarMasks:
+        masked = {r: s for r, s in enumerate(pending.states) if s.grammar or s.allowed is not None}
+        if not masked:
             return GrammarMasks(self._no_masks.bits, self._no_masks.of_row[: len(pending.states)])
-        collect()
-        bits = np.full((len(grammars), self._no_masks.bits.shape[1]), -1, np.int32)
+        if any(state.grammar for state in masked.values()):
+            collect()
+        bits = np.full((len(masked), self._no_masks.bits.shape[1]), -1, np.int32)
         of_row = np.full(len(pending.states), -1, np.int32)
-        for mask, (row, grammar) in enumerate(grammars.items()):
+        for mask, (row, state) in enumerate(masked.items()):
             of_row[row] = mask
+            if state.allowed is not None:
+                bits[mask] = state.allowed
             try:
-                bits[mask] = grammar.allowed(pending.step)[: bits.shape[1]]
+                if state.grammar:
+                    bits[mask] &= state.grammar.allowed(pending.step)[: bits.shape[1]]
             except GrammarError as error:
                 pending.errors[row] = f"The structured output cannot go on: {error}."
         return GrammarMasks(self._device.upload(bits), self._device.upload(of_row))

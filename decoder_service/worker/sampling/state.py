@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_service.plan import NewSequence, SamplerSpec
@@ -26,6 +27,7 @@ class SamplerState:
     adjusts: bool  # it has a bias, a penalty or a ban
     rules: Tensor | None  # the device's options hold its address
     grammar: Grammar | None
+    allowed: NDArray[np.int32] | None  # a bit for each token
 
 
 class SamplerSlots:
@@ -51,8 +53,9 @@ class SamplerSlots:
             counts[tokens[: new.prompt_length]] |= 1
             self._device.upload(counts.astype(np.int32), self.counts[new.slot])
         grammar = self._grammar_of(new)
-        adjusts = bool(penalized or spec.no_repeat_ngram_size or grammar) or rules is not None
-        self.states[new.slot] = SamplerState(sequence, spec, adjusts, rules, grammar)
+        allowed = self._registry[spec.token_options].allowed if spec.token_options else None
+        adjusts = bool(penalized or spec.no_repeat_ngram_size or spec.token_options)
+        self.states[new.slot] = SamplerState(sequence, spec, adjusts, rules, grammar, allowed)
 
     def _rules_of(self, key: bytes) -> Tensor | None:
         if not key or (packed := self._registry[key].rules) is None:

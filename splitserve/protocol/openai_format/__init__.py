@@ -4,6 +4,7 @@ from splitserve.protocol.openai_format.requests import (
     Call,
     parse_chat,
     parse_completion,
+    parse_detokenize,
     parse_tokenize,
 )
 from splitserve.protocol.openai_format.responses import Writer, error_body, models_body
@@ -15,5 +16,6 @@ __all__ = [
     "models_body",
     "parse_chat",
     "parse_completion",
+    "parse_detokenize",
     "parse_tokenize",
 ]

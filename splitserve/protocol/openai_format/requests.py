@@ -102,6 +102,13 @@ def parse_tokenize(body: Body, ignore_tools: bool = False) -> Request:
     return request
 
 
+def parse_detokenize(body: Body) -> tuple[int, ...]:
+    fields = Fields(read_object(body, "The body"))
+    tokens: tuple[int, ...] = fields.require("tokens", tuple[Int32, ...])
+    fields.finish(("model",))
+    return tokens
+
+
 def _conversation(fields: Fields) -> Request:
     return Request(
         messages=read_messages(fields),

@@ -126,11 +126,12 @@ class Writer:
         if self._sampling.logprobs is None:
             return
         tokens = opening.prompt_logprobs + reply.logprobs if echo else reply.logprobs
-        first_token = self._spell(opening.prompt_token_ids[:1]) if echo else None
-        first = None if first_token is None else (opening.prompt_token_ids[0], first_token)
+        head = opening.prompt_token_ids[:1] if echo else ()  # an abort may come before the prompt
+        first_token = self._spell(head) if head else ""
+        first = (head[0], first_token) if head else None
         index, as_ids = choice["index"], self._call.tokens_as_ids
         choice["logprobs"] = logprobs.for_completion(tokens, self._offsets[index], first, as_ids)
-        self._offsets[index] += len(first_token or "") + sum(map(logprobs.characters, tokens))
+        self._offsets[index] += len(first_token) + sum(map(logprobs.characters, tokens))
 
     def _spell(self, token_ids: Sequence[int]) -> str:
         if self._detokenize is None:
