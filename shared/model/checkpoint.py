@@ -98,6 +98,12 @@ class Checkpoint:
         """The names of all weights."""
         return list(self._file_of)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """That of one of `names`, from its file's header."""
+        path = self._file_of[name]
+        with _reading(path), safe_open(path, "np") as file:
+            return tuple(file.get_slice(name).get_shape())
+
     def tensor(self, name: str) -> "Tensor":
         """A weight in its stored dtype, as a copy, so that none of the file stays mapped."""
         if name not in self._file_of:

@@ -38,6 +38,7 @@ def test_weights_are_read_as_stored_and_leave_no_file_mapped(tmp_path, sharded):
     checkpoint = save(tmp_path, sharded=sharded)
     read = {name: checkpoint.tensor(name) for name in checkpoint.names()}
     torch.testing.assert_close(read, WEIGHTS, rtol=0, atol=0)
+    assert all(checkpoint.shape(name) == weight.shape for name, weight in WEIGHTS.items())
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
