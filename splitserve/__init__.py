@@ -14,6 +14,7 @@ from splitserve.protocol.errors import (
     OverloadedError,
     PermissionDeniedError,
     SplitserveError,
+    StartupError,
     UnavailableError,
 )
 from splitserve.protocol.records import (
@@ -46,6 +47,7 @@ from splitserve.protocol.records import (
 )
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "Audio",
     "AuthenticationError",
@@ -70,6 +72,7 @@ __all__ = [
     "Request",
     "Sampling",
     "SplitserveError",
+    "StartupError",
     "Status",
     "StepDigest",
     "StructuredOutputs",
@@ -91,10 +94,12 @@ sys.modules.update({"splitserve.errors": errors, "splitserve.records": records})
 
 if TYPE_CHECKING:
     from splitserve.client import AsyncClient, Client, load_media
+    from splitserve.launcher.llm import LLM
 else:
 
     def __getattr__(name):
         # The client loads gRPC, which `splitserve --help` and users of the records do not need.
         if name in __all__:
-            return getattr(importlib.import_module("splitserve.client"), name)
+            module = "splitserve.launcher.llm" if name == "LLM" else "splitserve.client"
+            return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

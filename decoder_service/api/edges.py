@@ -25,11 +25,16 @@ _GIL_SWITCH_SECONDS = 0.0001
 async def serving(
     engine: "AsyncEngine", settings: DecoderSettings
 ) -> AsyncIterator[tuple[str, str]]:
-    """Serves on the running loop, and yields the gRPC address and the HTTP URL."""
+    """Serves on the running loop, and yields the gRPC address and the HTTP URL.
+
+    On a `unix:` host there is gRPC alone.
+    """
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     async with aclosing(RequestReader(settings)) as reader, AsyncExitStack() as http:
-        app = create_app(engine, reader, settings)
-        url = await http.enter_async_context(serving_http(app, settings, settings.http_port))
+        url = ""
+        if not settings.host.startswith("unix:"):
+            app = create_app(engine, reader, settings)
+            url = await http.enter_async_context(serving_http(app, settings, settings.http_port))
         grpc_server = create_grpc_server(engine, reader, settings)
         address = rpc.listen(grpc_server, settings, settings.grpc_port)
         await grpc_server.start()

@@ -7,12 +7,26 @@ import socket
 import subprocess
 import sys
 import threading
+from weakref import WeakSet
 
 import msgspec
 
 from splitserve.launcher import messages
 from splitserve.launcher.crashes import Reached
 from splitserve.launcher.messages import AnyOrder, ChildFailed, Listening, Report, Working
+
+_LINES: WeakSet[socket.socket] = WeakSet()
+
+
+def _close_lines() -> None:
+    """A child learns of the launcher's death when its line closes, so no fork may keep one."""
+    for line in _LINES:
+        if line.fileno() >= 0:
+            os.close(line.detach())
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_lines)
 
 
 class Child:
@@ -29,6 +43,7 @@ class Child:
         self.exit_code: int | None = None
         self._changed = changed
         self._line, theirs = socket.socketpair()
+        _LINES.add(self._line)
         with theirs:
             # -P keeps a folder named `shared` in the user's directory from hiding ours.
             command = [sys.executable, "-P", "-m", "splitserve.launcher.child"]

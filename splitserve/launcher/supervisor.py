@@ -2,12 +2,14 @@
 
 import logging
 import os
+import shutil
 import signal
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Self
 
 from splitserve.launcher.crashes import Crashes, Reached
@@ -24,14 +26,20 @@ logger = logging.getLogger(__name__)
 
 
 class Launcher:
-    """A server that runs, watched by a thread, from entering the context until leaving it."""
+    """A server that runs, watched by a thread, from entering the context until leaving it.
 
-    def __init__(self, settings: ServerSettings) -> None:
+    A `private` one has no HTTP, and its gRPC socket lies in a folder that only its user may enter.
+    """
+
+    def __init__(self, settings: ServerSettings, *, private: bool = False) -> None:
         require_linux()
         self.grpc_address = ""
         self.http_url = ""
         self.error: SplitserveError | None = None  # why it ended, unless it was asked to
+        self.on_error: Callable[[SplitserveError], None] = lambda error: None
         self._settings = settings
+        self._private = private
+        self._owner = os.getpid()
         self._changed = threading.Condition()  # reentrant: a signal handler may call `stop`
         self._thread = threading.Thread(target=self._run, name="launcher", daemon=True)
         self._fetcher: Child | None = None
@@ -44,8 +52,12 @@ class Launcher:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop, and wait. In a forked copy of the process it does nothing."""
         self.stop()
-        while not self._ended:
+        while not self._ended and os.getpid() == self._owner:
             try:
                 self.wait()
             except KeyboardInterrupt:  # the stop is bounded, and leaving now would strand files
@@ -58,6 +70,8 @@ class Launcher:
 
     def stop(self, *, drain: bool = False) -> None:
         """Begin to stop. A first call with `drain` lets running requests finish."""
+        if os.getpid() != self._owner:
+            return
         with self._changed:
             self._hurrying = self._stopping or not drain
             self._stopping = True
@@ -113,11 +127,12 @@ class Launcher:
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
         with self._changed:
             try:
-                with tempfile.TemporaryDirectory(prefix="splitserve-", dir=parent) as folder:
-                    try:
-                        self._serve(folder)
-                    finally:
-                        self._shut_down()
+                # No `TemporaryDirectory`, which a fork of this process would remove as it exits.
+                folder = tempfile.mkdtemp(prefix="splitserve-", dir=parent)
+                with ExitStack() as ending:
+                    ending.callback(shutil.rmtree, folder, ignore_errors=True)
+                    ending.callback(self._shut_down)
+                    self._serve(folder)
             except SplitserveError as error:
                 self.error = error
             except Exception as error:
@@ -125,6 +140,8 @@ class Launcher:
             finally:
                 self._ended = True
                 self._changed.notify_all()
+        if self.error:
+            self.on_error(self.error)
 
     def _serve(self, folder: str) -> None:
         settings = self._settings
@@ -140,8 +157,9 @@ class Launcher:
         count = settings.private_encoders if fetcher.report.media_kinds else 0
         sockets = tuple(f"unix:{folder}/encoder-{index}" for index in range(count))
         encoders = [RunEncoder(folder, settings.for_encoder(address)) for address in sockets]
-        decoder = Child("decoder", RunDecoder(folder, settings.for_decoder(sockets)), self._changed)
-        self._decoder = decoder
+        host = f"unix:{folder}/decoder" if self._private else settings.host
+        run = RunDecoder(folder, replace(settings.for_decoder(sockets), host=host))
+        decoder = self._decoder = Child("decoder", run, self._changed)
         for encoder in encoders:
             self._encoders.append(Child("encoder", encoder, self._changed))
         self._changed.notify_all()
