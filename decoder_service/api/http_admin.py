@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from decoder_service.api.http_exchange import HttpExchange
 from decoder_service.api.request_reader import RequestReader
+from splitserve.protocol.dialect.fields import Fields
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.openai_format.fields import Fields
 from splitserve.protocol.strict_json import read_object, shorten
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The HTTP edge: OpenAI's routes, the tokenizer's, the operators', the probes and the metrics."""
+"""The HTTP edge: each dialect's routes, the tokenizer's, the operators', probes and metrics."""
 
 import asyncio
 import logging
@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
@@ -22,6 +22,9 @@ from decoder_service.telemetry import Observer
 from shared.serving.access import Keys
 from shared.telemetry.metrics import CONTENT_TYPE
 from splitserve.protocol import openai_format
+from splitserve.protocol.anthropic_format import MessageWriter, parse_messages
+from splitserve.protocol.dialect.call import Call
+from splitserve.protocol.dialect.writer import Writer
 from splitserve.protocol.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -31,12 +34,14 @@ from splitserve.protocol.errors import (
     UnavailableError,
 )
 from splitserve.protocol.records import Reply, Request
-from splitserve.protocol.request_ids import REQUEST_ID
+from splitserve.protocol.responses_format import ResponseWriter, parse_response
 from splitserve.protocol.strict_json import shorten
 from splitserve.settings import DecoderSettings
 
 if TYPE_CHECKING:
     from decoder_service.async_engine import AsyncEngine
+
+T = TypeVar("T")
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -53,9 +58,15 @@ class _WrongMethodError(InvalidRequestError):
 def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSettings) -> ASGIApp:
     edge, admin = _Edge(engine, reader, settings), AdminRoutes(engine, reader)
     keys, observer = Keys(settings), engine.observer
+    responses = partial(_Endpoint, "POST", keys=keys, observer=observer, dialect=ResponseWriter)
+    messages = partial(responses, dialect=MessageWriter)
     endpoints = (
         _Endpoint("POST", "/v1/chat/completions", edge.chat, keys, observer),
         _Endpoint("POST", "/v1/completions", edge.completions, keys, observer),
+        responses("/v1/responses", edge.responses),
+        responses("/v1/responses/input_tokens", edge.count_response_tokens),
+        messages("/v1/messages", edge.messages),
+        messages("/v1/messages/count_tokens", edge.count_message_tokens),
         _Endpoint("POST", "/tokenize", edge.tokenize, keys, observer),
         _Endpoint("POST", "/detokenize", edge.detokenize, keys),
         _Endpoint("GET", "/tokenizer_info", edge.tokenizer_info, keys),
@@ -87,7 +98,7 @@ def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSe
         allow_methods=("GET", "POST"),
         allow_headers=("*",),  # SDKs add their own
         allow_private_network=True,  # a public page may call a server on the user's machine
-        expose_headers=(REQUEST_ID, "retry-after"),
+        expose_headers=(*MessageWriter.request_id_headers, "retry-after"),
     )
 
 
@@ -109,9 +120,10 @@ class _Endpoint:
     keys: Keys | None  # None: open to all
     observer: Observer | None = None  # None: neither traced nor counted, and logged for debugging
     changes_state: bool = False
+    dialect: type[Writer] = openai_format.CompletionWriter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = HttpExchange(scope, receive, send)
+        exchange = HttpExchange(scope, receive, send, self.dialect)
         name, request_id = f"{self.method} {self.path}", exchange.request_id
         observed = self.observer and self.observer.call(name, exchange.headers.items(), request_id)
         level = logging.INFO if observed or self.changes_state else logging.DEBUG
@@ -130,6 +142,8 @@ class _Endpoint:
 
     def _check_access(self, exchange: HttpExchange) -> None:
         authorization = exchange.headers.get("authorization")
+        if authorization is None and (key := exchange.headers.get("x-api-key")):
+            authorization = f"Bearer {key}"  # as Anthropic's clients send it
         if self.keys is not None:
             self.keys.check(authorization, changes_state=self.changes_state)
         # Any page may post a form to a server on its visitor's machine. With this header, the
@@ -175,13 +189,7 @@ class _Edge:
         await exchange.answer(models[info.names.index(name)])
 
     async def tokenize(self, exchange: HttpExchange) -> None:
-        parser = openai_format.parse_tokenize
-        request = await exchange.read(self._reader, parser, self._settings.ignore_tools)
-
-        async def count() -> Sequence[int]:
-            return await self._engine.count_tokens(await self._reader.with_media(request))
-
-        ids = await exchange.unless_caller_leaves(count())
+        ids = await self._count(exchange, await self._read(exchange, openai_format.parse_tokenize))
         limit = self._engine.model_info().max_model_len
         await exchange.answer({"count": len(ids), "max_model_len": limit, "tokens": ids})
 
@@ -194,35 +202,51 @@ class _Edge:
         await exchange.answer({**info.special_tokens, "chat_template": info.chat_template})
 
     async def chat(self, exchange: HttpExchange) -> None:
-        parser = openai_format.parse_chat
-        call = await exchange.read(self._reader, parser, self._settings.ignore_tools)
-        await self._generate(exchange, call)
+        await self._generate(exchange, await self._read(exchange, openai_format.parse_chat))
 
     async def completions(self, exchange: HttpExchange) -> None:
         parser = openai_format.parse_completion
         call = await exchange.read(self._reader, parser, self._settings.max_queued_requests)
         await self._generate(exchange, call)
 
-    async def _generate(self, exchange: HttpExchange, call: openai_format.Call) -> None:
-        @cache  # made at the first token, when the model is sure to be loaded
-        def writer() -> openai_format.Writer:
-            info = self._engine.model_info()
-            return openai_format.Writer(
-                call,
-                request_id=exchange.request_id,
-                model=info.names[0],
-                fingerprint=info.fingerprint,
-                detokenize=self._engine.detokenize,
-            )
+    async def responses(self, exchange: HttpExchange) -> None:
+        await self._generate(exchange, await self._read(exchange, parse_response))
 
+    async def count_response_tokens(self, exchange: HttpExchange) -> None:
+        [request] = (await self._read(exchange, parse_response)).requests
+        ids = await self._count(exchange, request)
+        await exchange.answer({"object": "response.input_tokens", "input_tokens": len(ids)})
+
+    async def messages(self, exchange: HttpExchange) -> None:
+        await self._generate(exchange, await self._read(exchange, parse_messages))
+
+    async def count_message_tokens(self, exchange: HttpExchange) -> None:
+        [request] = (await self._read(exchange, parse_messages)).requests
+        await exchange.answer({"input_tokens": len(await self._count(exchange, request))})
+
+    async def _read(self, exchange: HttpExchange, parser: Callable[[bytes, bool], T]) -> T:
+        return await exchange.read(self._reader, parser, self._settings.ignore_tools)
+
+    async def _count(self, exchange: HttpExchange, request: Request) -> Sequence[int]:
+        async def count() -> Sequence[int]:
+            return await self._engine.count_tokens(await self._reader.with_media(request))
+
+        return await exchange.unless_caller_leaves(count())
+
+    async def _generate(self, exchange: HttpExchange, call: Call) -> None:
+        writer: Writer | None = None
         replies: list[list[Reply]] = [[] for _ in call.requests]
 
         async def run(prompt: int, request: Request) -> None:
+            nonlocal writer
             request = await self._reader.with_media(request)
             async with aclosing(self._engine.generate(request, exchange.request_id)) as stream:
                 async for reply in stream:
+                    writer = writer or self._writer(exchange, call, reply)
+                    if reply.checkpoint_digest not in ("", writer.checkpoint_digest):
+                        raise UnavailableError("The weights changed between prompts; try again.")
                     if call.stream:
-                        await exchange.events(writer().chunks(prompt, reply))
+                        await exchange.events(writer, writer.chunks(prompt, reply))
                     else:
                         replies[prompt].append(reply)
 
@@ -235,11 +259,24 @@ class _Edge:
                 raise failures.exceptions[0] from None
 
         await exchange.unless_caller_leaves(run_all())
+        assert writer is not None  # every choice ends with a reply
         sampling = call.requests[0].sampling
         if call.stream:
-            await exchange.events(writer().last_chunks())
+            await exchange.events(writer, writer.last_chunks())
             await exchange.end_events()
         elif sampling.logprobs is None and sampling.prompt_logprobs is None:
-            await exchange.answer(writer().whole(replies))
+            await exchange.answer(writer.whole(replies))
         else:  # a long answer has a hundred thousand of them
-            await exchange.answer(await asyncio.to_thread(writer().whole, replies))
+            await exchange.answer(await asyncio.to_thread(writer.whole, replies))
+
+    def _writer(self, exchange: HttpExchange, call: Call, first: Reply) -> Writer:
+        """It is made at the first token, when the model is sure to be loaded."""
+        info = self._engine.model_info()
+        return exchange.dialect(
+            call,
+            request_id=exchange.request_id,
+            model=info.names[0],
+            fingerprint=info.fingerprint,
+            checkpoint_digest=first.checkpoint_digest or info.checkpoint_digest,
+            detokenize=self._engine.detokenize,
+        )

@@ -12,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 from decoder_service.api.content_encoding import inflated
 from decoder_service.api.outcomes import CallerLeftError
 from decoder_service.api.request_reader import RequestReader
+from splitserve.protocol.dialect.writer import Json, Writer
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
-from splitserve.protocol.openai_format import error_body
+from splitserve.protocol.openai_format import CompletionWriter
 from splitserve.protocol.request_ids import REQUEST_ID, take_or_make
 from splitserve.protocol.strict_json import FEW_VALUES, values_at_most
 
@@ -32,14 +33,17 @@ _LINE_BREAKS = [(raw.encode(), b"\\u%04x" % ord(raw)) for raw in "\x85\u2028\u20
 
 
 class HttpExchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, dialect: type[Writer] = CompletionWriter
+    ) -> None:
+        self.dialect = dialect
         self.headers = Headers(scope=scope)
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.request_id = take_or_make(self.headers.get(REQUEST_ID))
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._streaming = False
+        self._streaming: Writer | None = None  # whose events have begun to go out
         self._starting = asyncio.Lock()  # each prompt of a list has a task that sends
 
     @cached_property
@@ -93,34 +97,36 @@ class HttpExchange:
         await self._start(status, ((b"content-type", kind.encode()), length, *headers))
         await self._send({"type": "http.response.body", "body": content})
 
-    async def events(self, events: Iterable[object]) -> None:
+    async def events(self, writer: Writer, events: Iterable[Json]) -> None:
         """Sends server-sent events; the first sends the status. It waits for a slow reader."""
-        content = b"".join(map(_event, events))
+        content = b"".join(map(_named_event if writer.names_events else _event, events))
         if not content:
             return
         if not self._streaming:
-            await self._start_stream()
+            await self._start_stream(writer)
         await self._send({"type": "http.response.body", "body": content, "more_body": True})
 
     async def end_events(self) -> None:
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        ending = b"" if self.dialect.names_events else b"data: [DONE]\n\n"
+        await self._send({"type": "http.response.body", "body": ending})
 
     async def refuse(self, error: SplitserveError) -> None:
-        body = error_body(error, self.request_id)
-        if self._streaming:
-            await self.events([body])
+        if writer := self._streaming:
+            await self.events(writer, writer.error_chunks(error))
             await self.end_events()
         else:
+            body = self.dialect.error_body(error, self.request_id)
             await self.answer(body, error.http_status, _ERROR_HEADERS.get(error.http_status, ()))
 
-    async def _start_stream(self) -> None:
+    async def _start_stream(self, writer: Writer) -> None:
         async with self._starting:
             if not self._streaming:
                 await self._start(200, _STREAM_HEADERS)
-                self._streaming = True
+                self._streaming = writer
 
     async def _start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        headers = [*headers, (REQUEST_ID.encode(), self.request_id.encode())]
+        request_id = self.request_id.encode()
+        headers = [*headers, *((n.encode(), request_id) for n in self.dialect.request_id_headers)]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _chunks(self, reader: RequestReader) -> AsyncIterator[bytes]:
@@ -142,7 +148,11 @@ class HttpExchange:
             yield chunk
 
 
-def _event(event: object) -> bytes:
+def _named_event(event: Json) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), _event(event))
+
+
+def _event(event: Json) -> bytes:
     line = msgspec.json.encode(event)
     if not line.isascii():
         for raw, escaped in _LINE_BREAKS:

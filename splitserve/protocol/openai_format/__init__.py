@@ -1,17 +1,17 @@
-"""OpenAI's JSON, to and from records. It knows no server: the HTTP edge and `batch` both use it."""
+"""OpenAI's chat and text completions, to and from records, for the HTTP edge and `batch`."""
 
+from splitserve.protocol.dialect.call import Call
 from splitserve.protocol.openai_format.requests import (
-    Call,
     parse_chat,
     parse_completion,
     parse_detokenize,
     parse_tokenize,
 )
-from splitserve.protocol.openai_format.responses import Writer, error_body, models_body
+from splitserve.protocol.openai_format.responses import CompletionWriter, error_body, models_body
 
 __all__ = [
     "Call",
-    "Writer",
+    "CompletionWriter",
     "error_body",
     "models_body",
     "parse_chat",

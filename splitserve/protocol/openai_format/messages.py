@@ -1,16 +1,25 @@
 """The `messages` of a chat body."""
 
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
-from splitserve.protocol.data_urls import decode_base64, decode_data_url, is_data_url
+from msgspec.structs import replace
+
+from splitserve.protocol.dialect.fields import Fields
+from splitserve.protocol.dialect.parts import (
+    NO_FILES,
+    VIDEO_AND_AUDIO,
+    PartReaders,
+    Parts,
+    media_in,
+    read_parts,
+    text_part,
+    url_part,
+)
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.openai_format.fields import Fields
-from splitserve.protocol.records import Audio, Detail, Image, Media, Message, Video
-from splitserve.protocol.strict_json import shorten
+from splitserve.protocol.records import Document, Image, Message, ToolCall
 
-_MEDIA: dict[str, type[Media]] = {"image_url": Image, "video_url": Video, "audio_url": Audio}
-
-# What client libraries add to a message or a part. docs/api.md publishes both tables.
+# What client libraries add to a message, a part or a call. docs/api.md publishes both tables.
 HARMLESS_IN_MESSAGES = (
     "annotations",
     "cache_control",
@@ -19,14 +28,17 @@ HARMLESS_IN_MESSAGES = (
     "metadata",
     "name",
     "parsed",
+    "parsed_arguments",
     "prompt_cache_breakpoint",
     "provider_specific_fields",
-    "reasoning",
-    "reasoning_content",
+    "reasoning",  # where it is not an assistant's text
+    "reasoning_content",  # likewise
     "reasoning_details",
     "thinking_blocks",
 )
 NEUTRAL_IN_MESSAGES: dict[str, Any] = {"function_call": {}, "images": [], "tool_calls": []}
+
+_FUNCTION_CALL_ID = "call_0"  # the older form has one call at a time, and so no ids
 
 
 def read_messages(body: Fields) -> tuple[Message, ...]:
@@ -38,52 +50,54 @@ def read_messages(body: Fields) -> tuple[Message, ...]:
 
 def _message(turn: Fields) -> Message:
     role = turn.require("role", str)
-    content = turn.take("content", str | list, "")
-    refusal = turn.take("refusal", str)  # what the assistant said in place of an answer
+    parts = read_parts(turn, "content", _PARTS, HARMLESS_IN_MESSAGES)
+    if refusal := turn.take("refusal", str):  # what the assistant said in place of an answer
+        parts = (refusal,) if parts == ("",) else (*parts, refusal)
+    message = Message(role, parts)
+    if role == "assistant":
+        message = replace(message, tool_calls=_calls(turn), reasoning=_reasoning(turn))
+    elif role == "tool":
+        message = replace(message, tool_call_id=turn.take("tool_call_id", str, ""))
+    elif role == "function":
+        message = Message("tool", parts, tool_call_id=_FUNCTION_CALL_ID)
     turn.finish(HARMLESS_IN_MESSAGES, NEUTRAL_IN_MESSAGES)
-    if refusal and not content:
-        return Message(role, (refusal,))
-    if isinstance(content, str):
-        parts: tuple[str | Media, ...] = (content,)
-    else:
-        path = turn.path("content")
-        parts = tuple(_part(part, f"{path}[{i}]") for i, part in enumerate(content))
-    return Message(role, (*parts, refusal) if refusal else parts)
+    return message
 
 
-def _part(value: Any, path: str) -> str | Media:
-    if isinstance(value, str):
-        return value
-    fields = Fields(value, path)
-    kind = fields.require("type", str)
-    part: str | Media
-    if kind in ("text", "refusal"):
-        part = fields.require(kind, str)
-    elif kind in _MEDIA:
-        source = fields.require(kind, str | dict)
-        source = {"url": source} if isinstance(source, str) else source
-        part = _media(_MEDIA[kind], Fields(source, fields.path(kind)))
-    elif kind == "input_audio":
-        part = _input_audio(Fields(fields.require(kind, Any), fields.path(kind)))
-    else:
-        raise InvalidRequestError(
-            f"{path}.type '{shorten(kind)}' is not supported; "
-            f"use one of text, {', '.join(_MEDIA)}, input_audio."
-        )
-    fields.finish(HARMLESS_IN_MESSAGES)
-    return part
+def _reasoning(turn: Fields) -> str:
+    given = [turn.take(name, object) for name in ("reasoning", "reasoning_content")]
+    return next((text for text in given if text and isinstance(text, str)), "")
 
 
-def _input_audio(source: Fields) -> Audio:
-    data = source.require("data", str)
-    source.finish(("format",))  # the content decides
-    return Audio(decode_base64(data, source.path("data")))
+def _calls(turn: Fields) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in turn.children("tool_calls"):
+        call.one_of("type", ("function",), "function")
+        calls.append(_call(call.take("id", str, ""), call.child("function")))
+        call.finish(HARMLESS_IN_MESSAGES)
+    if older := turn.take("function_call", dict):
+        calls.append(_call(_FUNCTION_CALL_ID, Fields(older, turn.path("function_call"))))
+    return tuple(calls)
 
 
-def _media(kind: type[Media], source: Fields) -> Media:
-    url = source.require("url", str)
-    detail = source.take("detail", Literal[Detail, "original"], "auto").replace("original", "high")
-    source.finish()
-    if is_data_url(url):
-        return kind(decode_data_url(url, source.path("url")), detail)
-    return kind(url=url, detail=detail)
+def _call(call_id: str, function: Fields) -> ToolCall:
+    call = ToolCall(call_id, function.require("name", str), function.json_text("arguments") or "")
+    function.finish(HARMLESS_IN_MESSAGES)
+    return call
+
+
+def _file(part: Fields) -> Parts:
+    file = part.child("file")
+    file.refuse("file_id", NO_FILES)
+    document = media_in(Document, file, "file_data")
+    file.finish(("filename", "format"))  # the content decides
+    return (document,)
+
+
+_PARTS: PartReaders = {
+    "text": text_part,
+    "refusal": partial(text_part, name="refusal"),
+    "image_url": partial(url_part, Image, "image_url"),
+    "file": _file,
+    **VIDEO_AND_AUDIO,
+}

@@ -1,22 +1,27 @@
 """OpenAI request bodies, read into records. What would be ignored wrongly is refused by name."""
 
 import sys
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from splitserve.protocol.dialect.call import Body, Call, conversation, with_options
+from splitserve.protocol.dialect.fields import Fields, Int32, convert
+from splitserve.protocol.dialect.tools import (
+    ToolDemand,
+    check_kind,
+    read_function,
+    read_openai_demand,
+    with_tools,
+)
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.openai_format.fields import Fields, Int32, convert
 from splitserve.protocol.openai_format.messages import read_messages
-from splitserve.protocol.openai_format.sampling import read_sampling
-from splitserve.protocol.records import Request
+from splitserve.protocol.records import ReasoningEffort, Request, Tool
 from splitserve.protocol.strict_json import read_object
 
 # docs/api.md publishes both tables.
 HARMLESS = (
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -34,41 +39,25 @@ NEUTRAL: dict[str, Any] = {
     "length_penalty": 1,
     "logits_processors": [],
     "modalities": ["text"],
-    "reasoning_effort": "none",
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,
     "verbosity": "medium",
 }
 
-Body = bytes | bytearray
-
-
-class Call(Struct, frozen=True, kw_only=True):
-    """One body: what to generate, and how its answer is to be written."""
-
-    chat: bool
-    requests: tuple[Request, ...]  # one for each prompt
-    stream: bool = False
-    include_usage: bool = False
-    echo: bool = False
-    prompt_only: bool = False  # `max_tokens: 0`; one token is generated and left out
-    # Echo makes the requests ask for these too, so note whether the caller did.
-    token_ids: bool = False
-    prompt_logprobs: bool = False
-    tokens_as_ids: bool = False  # log-probabilities name a token `token_id:N`
+_NEUTRAL_IN_COMPLETIONS = {"reasoning_effort": "none", "tool_choice": "none", "tools": []}
 
 
 def parse_chat(body: Body, ignore_tools: bool = False) -> Call:
     fields = Fields(read_object(body, "The body"))
-    _refuse_tools(fields, ignore_tools)
     wanted, alternatives = fields.take("logprobs", bool), fields.take("top_logprobs", Int32, 0)
     if alternatives and not wanted:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
-    request = _with_options(_conversation(fields), fields, alternatives if wanted else None)
+    request, functions = _with_tools(_conversation(fields), fields, ignore_tools)
+    request = _with_options(request, fields, alternatives if wanted else None)
     call = _call(fields, request, chat=True)
     fields.finish(HARMLESS, NEUTRAL)
-    return call
+    return replace(call, functions=functions)
 
 
 def parse_completion(body: Body, most_answers: int = sys.maxsize) -> Call:
@@ -82,17 +71,17 @@ def parse_completion(body: Body, most_answers: int = sys.maxsize) -> Call:
     call = _call(fields, request, chat=False)
     if fields.take("echo", bool):
         call, request = _with_echo(call, request)
-    neutral = {"best_of": request.sampling.n or 1, "tools": [], "tool_choice": "none"}
-    fields.finish(HARMLESS, NEUTRAL | neutral)
+    neutral = NEUTRAL | _NEUTRAL_IN_COMPLETIONS | {"best_of": request.sampling.n or 1}
+    fields.finish((*HARMLESS, "parallel_tool_calls"), neutral)
     prompts = _prompts(prompt, max(request.choices, 1), most_answers)
     return replace(call, requests=tuple(replace(request, **each) for each in prompts))
 
 
 def parse_tokenize(body: Body, ignore_tools: bool = False) -> Request:
     fields = Fields(read_object(body, "The body"))
-    _refuse_tools(fields, ignore_tools)
     chat = "prompt" not in fields
     request = _conversation(fields) if chat else Request(prompt=fields.take("prompt", str))
+    request, _ = _with_tools(request, fields, ignore_tools)
     request = replace(
         request,
         model=fields.take("model", str) or None,
@@ -110,13 +99,38 @@ def parse_detokenize(body: Body) -> tuple[int, ...]:
 
 
 def _conversation(fields: Fields) -> Request:
-    return Request(
-        messages=read_messages(fields),
-        add_generation_prompt=fields.take("add_generation_prompt", bool),
-        continue_final_message=fields.take("continue_final_message", bool, False),
-        chat_template_kwargs=fields.free_form("chat_template_kwargs", default={}),
-        mm_processor_kwargs=fields.free_form("mm_processor_kwargs", default={}),
-    )
+    effort = fields.take("reasoning_effort", ReasoningEffort)
+    return replace(conversation(read_messages(fields), fields), reasoning_effort=effort)
+
+
+def _with_tools(request: Request, fields: Fields, ignore_tools: bool) -> tuple[Request, bool]:
+    """Also tells whether they came in the older form, as `functions`."""
+    demand = read_openai_demand(fields, Fields.child)
+    newer = with_tools(request, fields, _tool, demand, ignore_tools)
+    older = with_tools(request, fields, _function, _older_demand(fields), ignore_tools, "functions")
+    if newer.tools and older.tools:
+        raise InvalidRequestError("tools and functions both offer tools; send one.")
+    return (older, True) if older.tools else (newer, False)
+
+
+def _tool(tool: Fields) -> Tool:
+    check_kind(tool, "function")
+    function = _function(tool.child("function"))
+    tool.finish(("cache_control", "strict"))
+    return function
+
+
+def _function(function: Fields) -> Tool:
+    tool = read_function(function)
+    function.finish(neutral={"type": "function"})
+    return tool
+
+
+def _older_demand(fields: Fields) -> ToolDemand:
+    given = fields.take("function_call", str | dict, "auto")
+    if isinstance(given, dict):
+        return ToolDemand.one_call_of(Fields(given, "function_call").require("name", str))
+    return ToolDemand(convert(given, Literal["auto", "none"], "function_call"), parallel=False)
 
 
 def _prompts(prompt: str | list[Any], n: int, most_answers: int) -> list[dict[str, Any]]:
@@ -140,17 +154,8 @@ def _with_options(request: Request, fields: Fields, logprobs: int | None) -> Req
     to_score = fields.take("score_token_ids", tuple[tuple[Int32, ...], ...])
     if to_score == ():
         raise InvalidRequestError("score_token_ids is empty; send a list of ids for each answer.")
-    return replace(
-        request,
-        sampling=read_sampling(fields, 0 if to_score and logprobs is None else logprobs),
-        score_token_ids=to_score or (),
-        add_special_tokens=fields.take("add_special_tokens", bool),
-        model=fields.take("model", str) or None,
-        priority=fields.take("priority", Int32, 0),
-        cache_salt=fields.take("cache_salt", str, ""),
-        return_token_ids=fields.take("return_token_ids", bool, False),
-        return_digests=fields.take("return_digests", bool, False),
-    )
+    request = with_options(request, fields, 0 if to_score and logprobs is None else logprobs, {})
+    return replace(request, score_token_ids=to_score or ())
 
 
 def _call(fields: Fields, request: Request, *, chat: bool) -> Call:
@@ -179,17 +184,3 @@ def _with_echo(call: Call, request: Request) -> tuple[Call, Request]:
         replace(call, echo=True, prompt_only=prompt_only),
         replace(request, sampling=sampling, return_token_ids=True),
     )
-
-
-def _refuse_tools(fields: Fields, ignore_tools: bool) -> None:
-    for offer, demand in (("tools", "tool_choice"), ("functions", "function_call")):
-        offered = fields.take(offer, list)
-        choice = fields.take(demand, str | dict, "auto")
-        if choice not in ("auto", "none"):
-            raise InvalidRequestError(
-                f"{demand} demands a tool call, which is not supported; send 'none' or 'auto'."
-            )
-        if offered and choice == "auto" and not ignore_tools:
-            raise InvalidRequestError(
-                f"{offer} is not supported; leave it out, or start the server with --ignore-tools."
-            )

@@ -1,49 +1,48 @@
 """Replies and errors, written as OpenAI's JSON. A whole answer is a stream of one chunk."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from splitserve.protocol.errors import (
-    InvalidRequestError,
-    SplitserveError,
-)
+from splitserve.protocol.dialect.call import Call
+from splitserve.protocol.dialect.writer import Json, Writer, error_text
+from splitserve.protocol.errors import InvalidRequestError, SplitserveError
 from splitserve.protocol.openai_format import logprobs
-from splitserve.protocol.openai_format.requests import Call
-from splitserve.protocol.records import ModelInfo, Reply, Usage, join_replies
-
-Json = dict[str, Any]
-Detokenize = Callable[[Sequence[int]], str]
+from splitserve.protocol.records import ModelInfo, Reply, ToolCall, Usage, join_replies
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Writer:
-    """Writes the answer to one call. Prompt `p`'s choice `i` has the index `p * n + i`.
+def error_body(error: SplitserveError, request_id: str | None) -> Json:
+    status = error.http_status
+    general = "invalid_request_error" if status < 500 else "server_error"
+    return {
+        "error": {
+            "message": error_text(error),
+            "type": _ERROR_TYPES.get(status, general),
+            "param": None,
+            "code": error.code,
+            "request_id": request_id,
+        }
+    }
 
-    `detokenize` spells an echoed prompt that came as token ids.
-    """
 
-    def __init__(
-        self,
-        call: Call,
-        *,
-        request_id: str,
-        model: str,
-        fingerprint: str | None = None,
-        detokenize: Detokenize | None = None,
-    ) -> None:
-        self._call = call
-        self._detokenize = detokenize
-        self._sampling = call.requests[0].sampling
+class CompletionWriter(Writer):
+    """Prompt `p`'s choice `i` has the index `p * n + i`."""
+
+    names_events = False
+    error_body = staticmethod(error_body)
+
+    def __init__(self, call: Call, **names: Any) -> None:
+        super().__init__(call, **names)
         self._head = {
-            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{request_id}",
+            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{self._request_id}",
             "object": "chat.completion.chunk" if call.chat else "text_completion",
             "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": fingerprint or None,
+            "model": self._model,
+            **self._origin,
         }
         self._openings: dict[int, Reply] = {}  # by prompt: the reply that describes it
         self._early: dict[int, list[Reply]] = {}  # by prompt: replies that came before that one
@@ -51,7 +50,6 @@ class Writer:
         self._usages: dict[int, Usage] = {}  # by prompt
 
     def chunks(self, prompt: int, reply: Reply) -> list[Json]:
-        """The chunks of a stream that one reply brings."""
         if prompt not in self._openings and reply.index != 0:
             self._early.setdefault(prompt, []).append(reply)
             return []
@@ -70,7 +68,6 @@ class Writer:
         return [{**self._head, "choices": [], "usage": self._usage()}]
 
     def whole(self, replies: Sequence[Sequence[Reply]]) -> Json:
-        """The body of an answer that is not streamed, from each prompt's replies."""
         body: Json = {**self._head}
         if self._call.chat:
             body["object"] = "chat.completion"
@@ -97,6 +94,10 @@ class Writer:
         if call.chat:
             role = {"role": "assistant"} if first else {}
             choice[message_field] = {**role, "content": reply.text}
+            if reply.reasoning or reply.tool_calls:
+                self._add_reasoning_and_calls(choice[message_field], reply, message_field)
+            if call.functions and reply.finish_reason == "tool_calls":
+                choice["finish_reason"] = "function_call"
             if self._sampling.logprobs is not None:
                 choice["logprobs"] = logprobs.for_chat(reply.logprobs, call.tokens_as_ids)
         else:
@@ -116,6 +117,21 @@ class Writer:
             if call.prompt_logprobs:
                 holder["prompt_logprobs"] = logprobs.for_prompt(opening.prompt_logprobs)
         return choice
+
+    def _add_reasoning_and_calls(self, message: Json, reply: Reply, message_field: str) -> None:
+        is_delta = message_field == "delta"
+        if not reply.text and (is_delta or reply.tool_calls):
+            message["content"] = None
+        if reply.reasoning:
+            message["reasoning"] = reply.reasoning
+        if not reply.tool_calls:
+            return
+        # Some clients read only one delta of each call from a chunk.
+        calls = join_replies([reply])[0].tool_calls
+        if self._call.functions:
+            message["function_call"] = _function(calls[0])
+        else:
+            message["tool_calls"] = [_tool_call(call, is_delta) for call in calls]
 
     def _complete(self, choice: Json, prompt: int, reply: Reply, *, echo: bool) -> None:
         opening = self._openings[prompt]
@@ -144,26 +160,25 @@ class Writer:
         usages = self._usages.values()
         prompt = sum(usage.prompt_tokens for usage in usages)
         generated = 0 if self._call.prompt_only else sum(u.completion_tokens for u in usages)
-        return {
+        counts = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in usages)},
         }
+        if reasoning := sum(usage.reasoning_tokens for usage in usages):
+            counts["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return counts
 
 
-def error_body(error: SplitserveError, request_id: str | None) -> Json:
-    status = error.http_status
-    general = "invalid_request_error" if status < 500 else "server_error"
-    return {
-        "error": {
-            "message": str(error).encode(errors="backslashreplace").decode(),
-            "type": _ERROR_TYPES.get(status, general),
-            "param": None,
-            "code": error.code,
-            "request_id": request_id,
-        }
-    }
+def _tool_call(call: ToolCall, is_delta: bool) -> Json:
+    index = {"index": call.index} if is_delta else {}
+    opening = {"id": call.id, "type": "function"} if call.name else {}
+    return {**index, **opening, "function": _function(call)}
+
+
+def _function(call: ToolCall) -> Json:
+    return {**({"name": call.name} if call.name else {}), "arguments": call.arguments}
 
 
 def models_body(info: ModelInfo, created: int) -> Json:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from splitserve.client import AsyncClient
+from splitserve.protocol.dialect.writer import ABORTED
 from splitserve.protocol.errors import (
     AuthenticationError,
     InvalidRequestError,
@@ -19,7 +20,7 @@ from splitserve.protocol.errors import (
     SplitserveError,
     UnavailableError,
 )
-from splitserve.protocol.openai_format import Call, Writer, error_body
+from splitserve.protocol.openai_format import Call, CompletionWriter, error_body
 from splitserve.protocol.records import ModelInfo, Reply, Request
 from splitserve.tools.batch.items import BatchItem, Source, digest
 from splitserve.tools.batch.options import blaming_options
@@ -67,45 +68,42 @@ class Runner:
             raise errors.exceptions[0] from None
 
     async def _work(self, item: BatchItem, call: Call | InvalidRequestError) -> None:
-        name, model = request_id(item), self.model
         outcome = call if isinstance(call, SplitserveError) else await self._answer(item, call)
         if isinstance(outcome, SplitserveError):
-            status, body = outcome.http_status, error_body(outcome, name)
+            status, body = outcome.http_status, error_body(outcome, request_id(item))
         else:
-            status, (body, model) = 200, outcome
-        self.on_result(self.out.append(item, origin_of(item, self.source, model), status, body))
-        if model != self.model:
-            raise UnavailableError(
-                f"The server answered {item.custom_id!r} with other weights; to go on, start the "
-                f"earlier model and delete that line from {self.out.name}."
-            )
+            status, body = 200, outcome
+        origin = origin_of(item, self.source, self.model)
+        self.on_result(self.out.append(item, origin, status, body))
 
-    async def _answer(
-        self, item: BatchItem, call: Call
-    ) -> tuple[dict[str, object], ModelInfo] | SplitserveError:
+    async def _answer(self, item: BatchItem, call: Call) -> dict[str, object] | SplitserveError:
         """An item's own fault is returned. One that would fail every item is raised."""
-        name = request_id(item)
+        name, model = request_id(item), self.model
         try:
             streams = [
                 await self._with_retries(partial(self._stream, _seeded(request, item), name))
                 for request in call.requests
             ]
-            model = self._maker_of(streams)
-            writer = Writer(
-                call, request_id=name, model=model.names[0], fingerprint=model.fingerprint
+            if any(reply.finish_reason == "abort" for stream in streams for reply in stream):
+                return UnavailableError(ABORTED)
+            # An older server's replies name no weights.
+            if {last.checkpoint_digest for *_, last in streams} - {"", model.checkpoint_digest}:
+                raise UnavailableError(
+                    f"The server answered {item.custom_id!r} with other weights; to go on, serve "
+                    "the earlier ones and run the same command."
+                )
+            writer = CompletionWriter(
+                call,
+                request_id=name,
+                model=model.names[0],
+                fingerprint=model.fingerprint,
+                checkpoint_digest=model.checkpoint_digest,
             )
-            return writer.whole(streams), model
+            return writer.whole(streams)
         except (AuthenticationError, UnavailableError):
             raise
         except SplitserveError as error:
             return error
-
-    def _maker_of(self, streams: list[list[Reply]]) -> ModelInfo:
-        """The batch's model, unless a reply names other weights. An older server's name none."""
-        for *_, last in streams:
-            if last.checkpoint_digest not in ("", self.model.checkpoint_digest):
-                return replace(self.model, checkpoint_digest=last.checkpoint_digest, fingerprint="")
-        return self.model
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         pause = _FIRST_PAUSE_S

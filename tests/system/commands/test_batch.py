@@ -160,7 +160,7 @@ def test_options_come_from_files_and_are_checked_before_the_first_item(batch, tm
     assert "--schema" in batch("in", "out", "--body=@body").error
 
 
-def test_a_line_names_the_weights_of_its_own_reply(batch, tmp_path, monkeypatch):
+def test_an_answer_of_other_weights_is_never_written(batch, tmp_path, monkeypatch):
     write_requests(tmp_path / "in", 4)
     generate, digests = (
         AsyncClient.generate,
@@ -174,9 +174,26 @@ def test_a_line_names_the_weights_of_its_own_reply(batch, tmp_path, monkeypatch)
 
     monkeypatch.setattr(AsyncClient, "generate", renaming)
     assert "'q2' with other weights" in batch("in", "out", "--concurrency=1").error
-    first, second, third = (line["splitserve"]["checkpoint"] for line in results(tmp_path / "out"))
-    assert first == second and (len(first), third) == (64, "other")
-    assert "'q2' in out was answered by another model" in batch("in", "out").error
+    assert [line["custom_id"] for line in results(tmp_path / "out")] == ["q0", "q1"]
+    monkeypatch.setattr(AsyncClient, "generate", generate)
+    assert batch("in", "out").status == 0
+    assert len({line["splitserve"]["checkpoint"] for line in results(tmp_path / "out")}) == 1
+
+
+def test_an_aborted_request_is_a_failure_that_can_be_redone(batch, tmp_path, monkeypatch):
+    write_requests(tmp_path / "in", 2)
+    generate, aborts = AsyncClient.generate, iter([True])
+
+    async def aborting(*arguments, **options):
+        aborted = next(aborts, False)
+        async for reply in generate(*arguments, **options):
+            yield replace(reply, finish_reason="abort") if aborted else reply
+
+    monkeypatch.setattr(AsyncClient, "generate", aborting)
+    assert batch("in", "out", "--concurrency=1").status == 1
+    first, second = results(tmp_path / "out")
+    assert "aborted" in first["error"]["message"] and second["error"] is None
+    assert batch("in", "out", "--retry-failed").status == 0
 
 
 def refuse(monkeypatch, errors):

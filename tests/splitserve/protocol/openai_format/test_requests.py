@@ -4,11 +4,14 @@ import pytest
 
 from splitserve import (
     Audio,
+    Document,
     Image,
     InvalidRequestError,
     Message,
     Sampling,
     StructuredOutputs,
+    Tool,
+    ToolCall,
     Video,
 )
 from splitserve.protocol.openai_format import parse_chat, parse_completion
@@ -95,6 +98,7 @@ def test_nulls_neutral_values_and_harmless_fields_change_nothing():
 
 def test_what_client_libraries_add_to_a_history_changes_nothing():
     added = dict.fromkeys(HARMLESS_IN_MESSAGES, "x") | NEUTRAL_IN_MESSAGES | {"parsed": {"n": 1}}
+    added |= {"reasoning": {"effort": "low"}, "reasoning_content": ""}
     turn = {"role": "assistant", "content": [{"type": "text", "text": "a", "index": 0}]}
     assert chat(messages=[turn | added]).messages == (Message("assistant", ("a",)),)
 
@@ -109,6 +113,58 @@ def test_what_client_libraries_add_to_a_history_changes_nothing():
 )
 def test_a_refusal_is_what_the_assistant_said(turn):
     assert chat(messages=[{"role": "assistant", **turn}]).messages[0].parts == ("No.",)
+
+
+def test_a_file_is_a_document_in_a_data_url_or_in_bare_base64():
+    for data in ("data:application/pdf;base64,ZmlsZQ==", "ZmlsZQ=="):
+        part = {"type": "file", "file": {"filename": "a.pdf", "file_data": data}}
+        assert chat(messages=[user(part)]).messages[0].parts == (Document(b"file"),)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, ("auto", (), None)),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, ("required", (), False)),
+        ({"tool_choice": TOOLS[0], "parallel_tool_calls": True}, ("required", ("now",), False)),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": TOOLS}}},
+            ("auto", ("now",), None),
+        ),
+        ({"tools": None, "functions": [{"name": "now"}]}, ("auto", (), False)),
+        (
+            {"tools": None, "functions": [{"name": "now"}], "function_call": {"name": "now"}},
+            ("required", ("now",), False),
+        ),
+        ({"ignore_tools": True, "tool_choice": "required"}, ("required", (), None)),
+    ],
+)
+def test_every_tool_choice_reaches_the_request(fields, expected):
+    request = chat(**{"tools": TOOLS} | fields)
+    assert request.tools == (Tool("now"),)
+    assert (request.tool_choice, request.allowed_tools, request.parallel_tool_calls) == expected
+
+
+def test_tools_that_the_model_will_not_see_may_be_of_any_kind():
+    hosted = [{"type": "web_search"}]
+    assert chat(True, tools=hosted) == chat(tools=hosted, tool_choice="none") == chat()
+
+
+def test_a_history_keeps_its_calls_results_and_reasoning():
+    function = {"name": "now", "arguments": '{"a": 1}', "parsed_arguments": {"a": 1}}
+    call = {"id": "c", "type": "function", "index": 0, "function": function}
+    turns = [
+        {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [call]},
+        user("Noon", b"file") | {"role": "tool", "tool_call_id": "c"},
+        {"role": "assistant", "function_call": {"name": "now", "arguments": {"a": 1}}},
+        {"role": "function", "name": "now", "content": "One"},
+    ]
+    assert chat(messages=turns).messages == (
+        Message("assistant", ("",), (ToolCall("c", "now", '{"a": 1}'),), reasoning="Hm."),
+        Message("tool", ("Noon", Image(b"file")), tool_call_id="c"),
+        Message("assistant", ("",), (ToolCall("call_0", "now", '{"a":1}'),)),
+        Message("tool", ("One",), tool_call_id="call_0"),
+    )
 
 
 def test_original_detail_is_high():
@@ -155,15 +211,23 @@ def test_aliases_mean_the_same():
         ({"messages": [{"role": "user", "contents": "Hi"}]}, "did you mean content?"),
         ({"messages": None, "message": []}, "did you mean messages for message?"),
         ({"colour": 1}, "colour is not supported; leave it out."),
-        ({"messages": [{"role": "assistant", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "user", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"vllm_xargs": {"window_size": 9}}, "vllm_xargs.window_size"),
         ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "guided_regex and guided_choice"),
         ({"guided_choice": []}, "guided_choice is empty"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
-        ({"tools": TOOLS}, "--ignore-tools"),
-        ({"ignore_tools": True, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tool_choice": "any"}, "tool_choice is invalid"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function.name is required"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type 'custom' is not supported"),
+        ({"tools": [{"type": "function", "name": "now"}]}, "tools[0].function.name is required"),
+        ({"tools": [{"function": {"name": "a", "parameter": {}}}]}, "did you mean parameters?"),
+        ({"tools": [{"function": {"name": "a", "parameters": nested(65)}}]}, "nested too deeply"),
+        ({"tools": TOOLS, "functions": [{"name": "a"}]}, "tools and functions"),
+        ({"reasoning_effort": "some"}, "reasoning_effort is invalid"),
+        ({"messages": [user({"type": "file", "file": {"file_id": "f"}})]}, "stores no files"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"temperature": float("nan")}, "temperature must be a finite number"),
         ({"logit_bias": {"1": float("-inf")}}, "logit_bias.1 must be a finite number"),
@@ -178,7 +242,7 @@ def test_aliases_mean_the_same():
         ({"messages": []}, "messages is empty"),
         ({"messages": ["Hi"]}, "messages[0] must be an object"),
         ({"messages": [user("a", "\ud83d")]}, "messages[0].content[1].text holds half"),
-        ({"messages": [user({"type": "file"})]}, "messages[0].content[0].type"),
+        ({"messages": [user({"type": "picture"})]}, "messages[0].content[0].type"),
         ({"messages": [user(image_part(b"", detail="max"))]}, "image_url.detail"),
         ({"messages": [user(image_part("data:;base64,*"))]}, "content[0].image_url.url"),
         ({"messages": [user({"type": "input_audio"})]}, "content[0].input_audio is required"),

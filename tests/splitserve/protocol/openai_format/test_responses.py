@@ -5,12 +5,17 @@ import pytest
 
 from splitserve import InvalidRequestError, Reply, TokenLogprob, Usage
 from splitserve.protocol.errors import ContextLengthError
-from splitserve.protocol.openai_format import Writer, error_body, parse_chat, parse_completion
+from splitserve.protocol.openai_format import (
+    CompletionWriter,
+    error_body,
+    parse_chat,
+    parse_completion,
+)
 from tests.support.calls import chat_body
 
 
 def response(call, replies):
-    return Writer(call, request_id="", model="").whole(replies)
+    return CompletionWriter(call, request_id="", model="").whole(replies)
 
 
 def token(token_id, data, logprob=-1.0, top=()):
@@ -45,7 +50,9 @@ def test_parts_of_characters_stay_apart_and_offsets_count_characters():
 
 def test_each_choice_of_a_stream_gets_its_echo_once_whichever_comes_first():
     call = completion(n=2, echo=True, logprobs=0)
-    writer = Writer(call, request_id="", model="", detokenize=lambda ids: bytes(ids).decode())
+    writer = CompletionWriter(
+        call, request_id="", model="", detokenize=lambda ids: bytes(ids).decode()
+    )
     opening = {"prompt_token_ids": tuple(b"ab"), "prompt_logprobs": (token(98, b"b"),)}
     replies = [
         Reply(index=1, text="x", logprobs=(token(120, b"x"),)),

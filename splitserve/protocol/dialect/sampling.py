@@ -1,12 +1,11 @@
 """The fields of a body that choose tokens, under all their names."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any, Literal
 
-import msgspec
-
+from splitserve.protocol.dialect.fields import Fields, Int32, Int64, convert
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.openai_format.fields import Fields, Int32, Int64, convert
 from splitserve.protocol.records import Sampling, StructuredOutputs
 from splitserve.protocol.strict_json import FEW_VALUES
 
@@ -31,8 +30,11 @@ _PLAIN: dict[str, Any] = {
 }
 _ANY_OBJECT = StructuredOutputs(json_schema='{"type":"object"}')
 
+Constraints = Mapping[str, StructuredOutputs | None]  # by the field that asks for each
 
-def read_sampling(body: Fields, logprobs: int | None) -> Sampling:
+
+def read_sampling(body: Fields, logprobs: int | None, constraints: Constraints) -> Sampling:
+    """`constraints` are those that only the body's own dialect has a field for."""
     options = {name: body.take(name, kind) for name, kind in _PLAIN.items() if name in body}
     stop = body.take("stop", str | tuple[str, ...]) or ()
     extra = body.child("vllm_xargs")
@@ -45,9 +47,23 @@ def read_sampling(body: Fields, logprobs: int | None) -> Sampling:
         max_tokens=body.take("max_completion_tokens", Int32, body.take("max_tokens", Int32)),
         no_repeat_ngram_size=body.take("no_repeat_ngram_size", Int32, ngram_alias),
         stop=(stop,) if isinstance(stop, str) else stop,
-        structured_outputs=_constraint(body),
+        structured_outputs=_constraint(body, constraints),
         logprobs=logprobs,
     )
+
+
+def read_format(form: Fields, holder: str | None = None) -> StructuredOutputs | None:
+    """What an answer is to be. A schema is in the field `holder`, or else beside the type."""
+    kind = form.require("type", Literal["text", "json_object", "json_schema"])
+    constraint = _ANY_OBJECT if kind == "json_object" else None
+    if kind == "json_schema":
+        described = form.child(holder) if holder else form
+        constraint = _schema(described, "schema")
+        for label in ("name", "description", "strict"):
+            described.take(label, object)
+        described.finish()
+    form.finish()
+    return constraint
 
 
 def _logit_bias(body: Fields) -> dict[int, float]:
@@ -59,14 +75,15 @@ def _logit_bias(body: Fields) -> dict[int, float]:
     return bias
 
 
-def _constraint(body: Fields) -> StructuredOutputs | None:
+def _constraint(body: Fields, own: Constraints) -> StructuredOutputs | None:
     structured = body.child("structured_outputs")
-    found = {**_constraints(body, "guided_"), **_constraints(structured, "")}
+    found = {**own, **_constraints(body, "guided_"), **_constraints(structured, "")}
     if structured.take("json_object", bool):
         found["structured_outputs.json_object"] = _ANY_OBJECT
     structured.finish()
-    if "response_format" in body and (form := _response_format(body.child("response_format"))):
-        found["response_format"] = form
+    if "response_format" in body:
+        found["response_format"] = read_format(body.child("response_format"), "json_schema")
+    found = {name: constraint for name, constraint in found.items() if constraint}
     if len(set(found.values())) > 1:
         raise InvalidRequestError(f"{' and '.join(found)} each constrain the answer; send one.")
     return next(iter(found.values()), None)
@@ -85,20 +102,5 @@ def _constraints(fields: Fields, prefix: str) -> dict[str, StructuredOutputs]:
     return found
 
 
-def _response_format(form: Fields) -> StructuredOutputs | None:
-    kind = form.require("type", Literal["text", "json_object", "json_schema"])
-    constraint = _ANY_OBJECT if kind == "json_object" else None
-    if kind == "json_schema":
-        described = form.child("json_schema")
-        constraint = _schema(described, "schema")
-        described.finish(("name", "description", "strict"))
-    form.finish()
-    return constraint
-
-
 def _schema(fields: Fields, name: str) -> StructuredOutputs:
-    schema = fields.free_form(name, str | dict)
-    if schema is None:
-        raise InvalidRequestError(f"{fields.path(name)} is required.")
-    text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
-    return StructuredOutputs(json_schema=text)
+    return StructuredOutputs(json_schema=fields.json_text(name, required=True))

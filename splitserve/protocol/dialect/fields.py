@@ -1,6 +1,6 @@
 """Reads a JSON object field by field, so that each fault and each leftover has a name."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import islice
 from types import UnionType
@@ -52,6 +52,30 @@ class Fields:
 
     def child(self, name: str) -> "Fields":
         return Fields(self.take(name, object, {}), self.path(name))
+
+    def children(self, name: str) -> Iterator["Fields"]:
+        path = self.path(name)
+        return (Fields(item, f"{path}[{i}]") for i, item in enumerate(self.take(name, list, [])))
+
+    def one_of(self, name: str, words: Collection[str], default: str | None = None) -> str:
+        """The field that says which kind of object this is."""
+        word: str = self.require(name, str) if default is None else self.take(name, str, default)
+        if word not in words:
+            raise InvalidRequestError(
+                f"{self.path(name)} '{strict_json.shorten(word)}' is not supported; "
+                f"use {'one of ' * (len(words) > 1)}{', '.join(words)}."
+            )
+        return word
+
+    def json_text(self, name: str, *, required: bool = False) -> Any:
+        """A free-form object as text. It may have come as text."""
+        value = (self.require if required else self.take)(name, str | dict)
+        strict_json.check(value, self.path(name))
+        return msgspec.json.encode(value).decode() if isinstance(value, dict) else value
+
+    def refuse(self, name: str, advice: str) -> None:
+        if name in self:
+            raise InvalidRequestError(f"{self.path(name)} is not supported; {advice}.")
 
     def free_form(self, name: str, kind: Any = dict, default: Any = None) -> Any:
         value = self.take(name, kind, default)
