@@ -138,10 +138,12 @@ class AsyncEngine:
         async with AsyncExitStack() as held:
             timeline = held.enter_context(self.observer.request(request))
             processor.check(request)
-            held.enter_context(self._limiter.enter(request))
+            reserve = held.enter_context(self._limiter.enter(request))
             try:
                 with timeline.preparing():
                     async with self._aborts.interrupting(request_id):
+                        context = components.model.max_length
+                        request = await components.documents.with_pages(request, reserve, context)
                         generation, options = await processor.prepare(request, request_id)
                         if options is not None:
                             await held.enter_async_context(components.pipeline.registered(options))
@@ -174,7 +176,8 @@ class AsyncEngine:
 
     async def count_tokens(self, request: Request) -> tuple[int, ...]:
         components = self._accept(request)
-        with self._limiter.enter(request):
+        with self._limiter.enter(request) as reserve:
+            request = await components.documents.with_pages(request, reserve)
             return (await components.input_processor.prompt(request)).tokens
 
     def detokenize(self, tokens: Collection[int]) -> str:

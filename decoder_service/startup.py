@@ -17,6 +17,7 @@ from decoder_service.engine.sleep import SleepController
 from decoder_service.engine.watchdog import Watchdog
 from decoder_service.executor import Pipeline, create_pipeline
 from decoder_service.models.served import BLOCK_ROWS, ServedModel
+from decoder_service.preprocess.documents import DocumentProcessor
 from decoder_service.preprocess.input_processor import InputProcessor
 from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
@@ -43,6 +44,7 @@ class Components:
     loop: StepLoop
     supervisor: Supervisor
     sleep: SleepController
+    documents: DocumentProcessor
 
 
 @asynccontextmanager
@@ -94,7 +96,11 @@ async def start_components(
         stack.push_async_callback(loop.stop)
         supervisor = Supervisor(loop, pipeline)
         sleep = SleepController(loop, pipeline, encoders, supervisor)
-        yield Components(model, input_processor, encoders, pipeline, loop, supervisor, sleep)
+        draw = encoders.draw_pages if encoders else None
+        documents = DocumentProcessor(settings, model.spec.media_kinds, draw)
+        yield Components(
+            model, input_processor, encoders, pipeline, loop, supervisor, sleep, documents
+        )
 
 
 async def _meet_encoders(settings: DecoderSettings, encoders: EncoderClient) -> None:

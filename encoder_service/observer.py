@@ -10,7 +10,7 @@ from shared.telemetry import tracing
 from shared.telemetry.metrics import Metrics
 from shared.telemetry.tracing import Span
 
-_METHODS = ("Describe", "Encode")
+METHODS = ("Describe", "Encode", "DrawPages")
 
 
 class EncoderObserver:
@@ -35,7 +35,7 @@ class EncoderObserver:
             "stage",
         )
         # A rate needs the series from before its first event.
-        for method in _METHODS:
+        for method in METHODS:
             self._calls.labels(method, tracing.outcome_of(None))
         for transport in ("region", "stream"):
             self._sent.labels(transport)

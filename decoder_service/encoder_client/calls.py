@@ -1,6 +1,7 @@
-"""Describe, Encode and SetPriority, on one encoder's link. Generated messages stop here."""
+"""The calls about a file, on one encoder's link. Generated messages stop here."""
 
 import asyncio
+import io
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,13 +11,14 @@ import msgspec
 
 from decoder_service.encoder_client.link import CONNECTING, HUNG, UNREACHABLE, EncoderLink
 from decoder_service.encoder_client.priority import Priority
-from shared.model.layout import Layout, MediaItem
+from shared.model.layout import PART_BYTES, DrawnPage, Layout, MediaItem
 from shared.region import BlocksBusyError, Grant
 from shared.telemetry import tracing
 from splitserve.protocol.errors import InvalidRequestError, OverloadedError, SplitserveError
 from splitserve.v1 import encoder_pb2 as pb
 
-_PART_BYTES = 512 * 1024
+Upload = pb.DescribeRequest | pb.EncodeRequest | pb.DrawPagesRequest
+
 _END_WAIT_S = 1.0
 _NOT_QUEUED_WAIT_S = 0.05
 
@@ -62,7 +64,7 @@ async def encode(
         grant=pb.Grant(segment=grant.segment, number=grant.number, blocks=grant.blocks),
         first_piece=pieces.start,
         priority=_int64(priority.value),
-        heartbeat_ms=int(min(link.timeout_s / 4, 1.0) * 1000),
+        heartbeat_ms=_heartbeat_ms(link),
     )
     call = link.stub.Encode(metadata=_metadata(link))
     following = asyncio.create_task(_follow_priority(link, grant, priority, priority.value))
@@ -70,14 +72,34 @@ async def encode(
     with _translating(link, call):
         await _send(link, call, request, item.data)
         for index in pieces:
-            piece = await _next_piece(link, call)
-            if piece is None or piece.index != index:
+            reply = await _next_reply(link, call)
+            if reply is None or reply.piece.index != index:
                 raise SplitserveError(f"The encoder at {link.address} left out a piece.")
-            yield piece.rows
+            yield reply.piece.rows
         if pieces.stop == len(layout.pieces):  # or the encoder would count the call as cancelled
             with suppress(TimeoutError, grpc.aio.AioRpcError):
                 async with asyncio.timeout(_END_WAIT_S):
                     await call.read()
+
+
+async def draw_pages(link: EncoderLink, item: MediaItem) -> AsyncGenerator[DrawnPage, None]:
+    if not link.draws_pages:
+        raise InvalidRequestError(
+            f"The encoder at {link.address} is of an older release, which reads no documents; "
+            "upgrade it, or send each page as a picture."
+        )
+    request = pb.DrawPagesRequest(
+        fingerprint=link.fingerprint, item=_header(item), heartbeat_ms=_heartbeat_ms(link)
+    )
+    call = link.stub.DrawPages(metadata=_metadata(link))
+    with _translating(link, call):
+        await _send(link, call, request, item.data)
+        file = io.BytesIO()
+        while (reply := await _next_reply(link, call)) is not None:
+            file.write(reply.data)
+            if reply.HasField("end"):
+                yield DrawnPage(file.getvalue(), reply.end.rows, reply.end.page_count)
+                file = io.BytesIO()
 
 
 async def _follow_priority(link: EncoderLink, grant: Grant, priority: Priority, told: int) -> None:
@@ -97,30 +119,26 @@ async def _follow_priority(link: EncoderLink, grant: Grant, priority: Priority, 
                 await asyncio.sleep(_NOT_QUEUED_WAIT_S)
 
 
-async def _next_piece(
-    link: EncoderLink, call: "grpc.aio.StreamStreamCall[pb.EncodeRequest, pb.EncodeReply]"
-) -> pb.Piece | None:
-    """Waits for as long as the encoder shows that it is getting on with its queue."""
+async def _next_reply(link: EncoderLink, call: Any) -> Any:
+    """None at the end. Waits for as long as the encoder shows that it is getting on."""
     while True:
         async with asyncio.timeout(link.timeout_s):
             reply = await call.read()
-        if not isinstance(reply, pb.EncodeReply):
+        if reply is grpc.aio.EOF:
             return None
-        if reply.HasField("piece"):
-            return reply.piece
+        if not reply.HasField("heartbeat"):
+            return reply
         if reply.heartbeat.stalled_ms > link.timeout_s * 1000:
             raise TimeoutError
 
 
-async def _send(
-    link: EncoderLink, call: Any, first: pb.DescribeRequest | pb.EncodeRequest, data: bytes
-) -> None:
+async def _send(link: EncoderLink, call: Any, first: Upload, data: bytes) -> None:
     """In parts, since copying a whole video would hold up every stream. Then close our side."""
     # A write fails when the call has ended, and the call's status says why.
     with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
-        for start in range(0, len(data) or 1, _PART_BYTES):
+        for start in range(0, len(data) or 1, PART_BYTES):
             request = type(first)() if start else first
-            request.item.data = data[start : start + _PART_BYTES]
+            request.item.data = data[start : start + PART_BYTES]
             async with asyncio.timeout(link.timeout_s):
                 await call.write(request)
         async with asyncio.timeout(link.timeout_s):
@@ -167,6 +185,10 @@ def _meaning(link: EncoderLink, failure: grpc.aio.AioRpcError) -> Exception:
             link.distrust(UNREACHABLE)
             return EncoderLostError()
     return SplitserveError(f"The encoder at {link.address} failed: {details}")
+
+
+def _heartbeat_ms(link: EncoderLink) -> int:
+    return int(min(link.timeout_s / 4, 1.0) * 1000)
 
 
 def _int64(number: int) -> int:

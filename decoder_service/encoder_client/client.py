@@ -11,7 +11,7 @@ from decoder_service.encoder_client.calls import EncoderLostError, EncoderRefuse
 from decoder_service.encoder_client.link import EncoderLink
 from decoder_service.encoder_client.pool import EncoderPool
 from decoder_service.encoder_client.priority import Priority
-from shared.model.layout import Layout, MediaItem
+from shared.model.layout import DrawnPage, Layout, MediaItem
 from shared.region import Grant, Mapping, Region, RowWrite
 from shared.telemetry import tracing
 from splitserve.protocol.errors import (
@@ -79,12 +79,21 @@ class EncoderClient:
         tries = _Retries(self._pool, self._timeout_s)
         while True:
             async with tries.attempt() as link:
-                try:
+                with self._blaming_options():
                     return await calls.describe(link, item)
-                except InvalidRequestError:
-                    if self.options_error:  # the operator's mistake, and not the caller's
-                        raise UnavailableError(self.options_error) from None
-                    raise
+
+    async def draw_pages(self, item: MediaItem) -> AsyncGenerator[DrawnPage, None]:
+        """Each page of a document, once. A retry draws them all again, in the same order."""
+        tries, done = _Retries(self._pool, self._timeout_s), 0
+        while True:
+            async with tries.attempt() as link, aclosing(calls.draw_pages(link, item)) as pages:
+                number = 0
+                with self._blaming_options():
+                    async for page in pages:
+                        if (number := number + 1) > done:
+                            done = number
+                            yield page
+                return
 
     async def encode(
         self, item: MediaItem, layout: Layout, grant: Grant, priority: Priority
@@ -156,6 +165,15 @@ class EncoderClient:
 
         traces = enumerate(await self._pool.on_each(stop))
         return tuple(Trace(f"encoder-{index}.json.gz", data) for index, data in traces if data)
+
+    @contextmanager
+    def _blaming_options(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequestError:
+            if self.options_error:  # the operator's mistake, and not the caller's
+                raise UnavailableError(self.options_error) from None
+            raise
 
     async def _land(self, link: EncoderLink, piece: RowWrite, rows: int) -> None:
         size = rows * self._region.geometry.row_bytes

@@ -82,6 +82,10 @@ class EncoderLink:
         return self._info.fingerprint
 
     @property
+    def draws_pages(self) -> bool:
+        return self._info.draws_pages
+
+    @property
     def ready(self) -> bool:
         return self.state == READY and self._channel.get_state() == grpc.ChannelConnectivity.READY
 

@@ -1,7 +1,7 @@
 """Counts the open requests and their media bytes, and refuses a request past either limit."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from decoder_service.preprocess.media import media_parts
@@ -17,16 +17,23 @@ class _Quota:
         self._rule = f"the server holds at most {limit} {what} ({flag})"
 
     @contextmanager
-    def take(self, amount: int) -> Iterator[None]:
-        if amount > self._limit:
-            raise InvalidRequestError(f"The request alone counts as {amount}, and {self._rule}.")
-        if self.used + amount > self._limit:
-            raise OverloadedError(f"The queue is full: {self._rule}; try again shortly.")
-        self.used += amount
+    def take(self, amount: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes more, until the same end."""
+        taken = 0
+
+        def take_more(more: int) -> None:
+            nonlocal taken
+            if (total := taken + more) > self._limit:
+                raise InvalidRequestError(f"The request alone counts as {total}, and {self._rule}.")
+            if self.used + more > self._limit:
+                raise OverloadedError(f"The queue is full: {self._rule}; try again shortly.")
+            self.used, taken = self.used + more, total
+
+        take_more(amount)
         try:
-            yield
+            yield take_more
         finally:
-            self.used -= amount
+            self.used -= taken
 
 
 class RequestLimiter:
@@ -40,11 +47,12 @@ class RequestLimiter:
         self._left = asyncio.Event()
 
     @contextmanager
-    def enter(self, request: Request) -> Iterator[None]:
+    def enter(self, request: Request) -> Iterator[Callable[[int], None]]:
+        """Yields a function that reserves more bytes of media, for the pages of documents."""
         media_bytes = sum(len(part.data) for part, _ in media_parts(request))
-        with self._choices.take(max(request.choices, 1)), self._media.take(media_bytes):
+        with self._choices.take(max(request.choices, 1)), self._media.take(media_bytes) as reserve:
             try:
-                yield
+                yield reserve
             finally:
                 self._left.set()
 

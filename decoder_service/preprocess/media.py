@@ -12,21 +12,47 @@ from cachetools import LRUCache
 from decoder_service.engine.request import MediaInput, about_item
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.records import Media, Request
+from splitserve.protocol.records import Image, Media, Request
 from splitserve.settings import MIB, DecoderSettings
 
 LAYOUT_CACHE_BYTES = 64 * MIB
 DESCRIBES_AT_ONCE = 4  # for one request, which must not fill the encoder's queue ahead of others
 
 
+class Page(Image, frozen=True):
+    """With the others of its document, it stands in the place of that one part."""
+
+    number: int = 1
+
+
 def media_parts(request: Request) -> Iterator[tuple[Media, str]]:
-    """Each item, with words for its position."""
+    """Each item, with words for its position as the caller sent it."""
     number = 0
     for message_index, message in enumerate(request.messages):
-        for part_index, part in enumerate(message.parts):
-            if isinstance(part, Media):
+        later_pages = 0
+        for index, part in enumerate(message.parts):
+            if not isinstance(part, Media):
+                continue
+            if isinstance(part, Page) and part.number > 1:
+                later_pages += 1
+            else:
                 number += 1
-                yield part, f"media item {number} (messages[{message_index}], part {part_index})"
+            where = f"media item {number} (messages[{message_index}], part {index - later_pages})"
+            yield part, page_of(part.number, where) if isinstance(part, Page) else where
+
+
+def page_of(number: int, where: str) -> str:
+    return f"page {number} of {where}"
+
+
+def media_item(part: Media, request: Request, settings: DecoderSettings) -> MediaItem:
+    options = settings.mm_processor_kwargs | request.mm_processor_kwargs
+    return MediaItem(part.kind, part.data, part.detail == "low", options)
+
+
+def item_key(item: MediaItem, *scope: str) -> bytes:
+    facts = (*scope, item.kind, item.low_detail, item.options)
+    return blake3(msgspec.json.encode(facts, order="sorted")).update(item.data).digest()
 
 
 class MediaProcessor:
@@ -52,9 +78,9 @@ class MediaProcessor:
                 f"The request has {len(parts)} media items; the limit is "
                 f"{self._settings.max_media_items} (--max-media-items)."
             )
-        options = self._settings.mm_processor_kwargs | request.mm_processor_kwargs
-        items = [MediaItem(p.kind, p.data, p.detail == "low", options) for p, _ in parts]
-        keys = [await asyncio.to_thread(self._key, item, request.cache_salt) for item in items]
+        items = [media_item(part, request, self._settings) for part, _ in parts]
+        scope = self._model_digest, request.cache_salt
+        keys = [await asyncio.to_thread(item_key, item, *scope) for item in items]
         turns = asyncio.Semaphore(DESCRIBES_AT_ONCE)
         layouts = {
             key: asyncio.create_task(self._layout(key, item, turns))
@@ -72,11 +98,6 @@ class MediaProcessor:
                 task.cancel()
             await asyncio.gather(*layouts.values(), return_exceptions=True)
         return media_inputs
-
-    def _key(self, item: MediaItem, salt: str) -> bytes:
-        facts = (self._model_digest, salt, item.kind, item.low_detail, item.options)
-        digest = blake3(msgspec.json.encode(facts, order="sorted"))
-        return digest.update(item.data).digest()
 
     async def _layout(self, key: bytes, item: MediaItem, turns: asyncio.Semaphore) -> Layout:
         if self._describe is None or item.kind not in self._kinds:

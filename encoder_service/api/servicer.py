@@ -6,20 +6,21 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import grpc
 import msgspec
 
 from encoder_service.api.uploads import Request, Uploads
 from encoder_service.encoding import Encoding, UnfitGrantError, compute_batch
+from encoder_service.media.documents.drawer import PageDrawer
 from encoder_service.model import EncoderModel
-from encoder_service.observer import EncoderObserver
+from encoder_service.observer import METHODS, EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import AsleepError, EncoderSleep
 from encoder_service.work_queue import Job, WorkQueue
-from shared.model.layout import Layout, MediaItem
+from shared.model.layout import PART_BYTES, Layout, MediaItem
 from shared.region import BlocksBusyError, Grant, RevokedError
 from shared.serving import rpc
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
@@ -60,7 +61,8 @@ class EncoderServicer:
         self._observer, self._on_work = observer, on_work
         most_bytes = settings.max_request_size
         # Apart, so that a full queue of encodes never keeps a Describe out.
-        self._uploads = {"Describe": Uploads(most_bytes), "Encode": Uploads(most_bytes)}
+        self._uploads = {method: Uploads(most_bytes) for method in METHODS}
+        self._drawer = PageDrawer(settings.max_image_pixels)
         # Beside its decoder, an encoder would give each request a second line in the same log.
         self._log_level = logging.DEBUG if settings.host.startswith("unix:") else logging.INFO
 
@@ -85,7 +87,6 @@ class EncoderServicer:
             encoding = Encoding(self._model, self._observer, item, layout, grant, mapping)
             first, pieces = request.first_piece, len(layout.pieces)
             encoding.check_fit(first)
-            heartbeat_s = max(request.heartbeat_ms or 1000, _SHORTEST_HEARTBEAT_MS) / 1000
             with self._observer.queueing() as taken:
                 job = Job(
                     name=(grant.segment, grant.number),
@@ -98,10 +99,28 @@ class EncoderServicer:
                 )
                 with self._work.queued(job):
                     for index in range(first, pieces):
-                        rows = await self._next_rows(job, heartbeat_s, context)
+                        rows = await self._next(job.results, request, pb.EncodeReply, context)
                         await self._acknowledge(index, rows, context)
             fields = {"kind": item.kind, "pieces": pieces - first, "transport": encoding.transport}
             log.log(self._log_level, "Encoded.", extra=fields)
+
+    async def DrawPages(
+        self, requests: AsyncIterator[pb.DrawPagesRequest], context: rpc.Context
+    ) -> None:
+        async with (
+            self._admitted("DrawPages", requests, context) as (request, item),
+            self._drawer.drawing(item.data) as drawings,
+        ):
+            done, page_count = 0, 1
+            while done < page_count:
+                page, page_count = await self._next(drawings, request, pb.DrawPagesReply, context)
+                self._sleep.require_awake()
+                layout = await self._describe(msgspec.structs.replace(item, data=page))
+                for start in range(0, len(page), PART_BYTES):
+                    await context.write(pb.DrawPagesReply(data=page[start : start + PART_BYTES]))
+                end = pb.PageEnd(page_count=page_count, rows=layout.rows)
+                await context.write(pb.DrawPagesReply(end=end))
+                done += 1
 
     async def SetPriority(
         self, request: pb.SetPriorityRequest, context: rpc.Context
@@ -146,6 +165,7 @@ class EncoderServicer:
             sleep_level=self._sleep.level,
             wake_failure=self._sleep.failure,
             options_error=options_error,
+            draws_pages=True,
         )
 
     def _options_error(self, options_json: str) -> str:
@@ -159,14 +179,22 @@ class EncoderServicer:
     async def _describe(self, item: MediaItem) -> Layout:
         return await self._work.read_header(partial(self._model.adapter.describe, item))
 
-    async def _next_rows(self, job: Job, heartbeat_s: float, context: rpc.Context) -> bytes:
+    async def _next(
+        self,
+        results: asyncio.Queue[T | Exception],
+        request: pb.EncodeRequest | pb.DrawPagesRequest,
+        reply: type[pb.EncodeReply | pb.DrawPagesReply],
+        context: rpc.Context,
+    ) -> T:
+        """The next result, with heartbeats to the caller until it comes."""
+        heartbeat_s = max(request.heartbeat_ms or 1000, _SHORTEST_HEARTBEAT_MS) / 1000
         while True:
             try:
                 async with asyncio.timeout(heartbeat_s):
-                    result = await job.results.get()
+                    result = await results.get()
             except TimeoutError:
                 heartbeat = pb.Heartbeat(stalled_ms=int(self._work.stalled_s * 1000))
-                await context.write(pb.EncodeReply(heartbeat=heartbeat))
+                await context.write(reply(heartbeat=heartbeat))
                 continue
             if isinstance(result, Exception):
                 raise result
@@ -179,7 +207,7 @@ class EncoderServicer:
     @asynccontextmanager
     async def _admitted(
         self,
-        method: Literal["Describe", "Encode"],
+        method: str,
         requests: AsyncIterator[Request],
         context: rpc.Context,
     ) -> AsyncIterator[tuple[Request, MediaItem]]:
@@ -202,7 +230,7 @@ class EncoderServicer:
         except _REFUSALS as error:
             await context.abort(grpc.StatusCode[error.grpc_status], str(error))
 
-    def _item(self, request: pb.DescribeRequest | pb.EncodeRequest, data: bytes) -> MediaItem:
+    def _item(self, request: Request, data: bytes) -> MediaItem:
         if request.fingerprint != self._model.fingerprint:
             raise _OtherFingerprintError(
                 f"This encoder's fingerprint is {self._model.fingerprint}; repeat the handshake."

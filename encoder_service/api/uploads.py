@@ -8,7 +8,7 @@ from typing import TypeVar
 from splitserve.protocol.errors import InvalidRequestError, OverloadedError
 from splitserve.v1 import encoder_pb2 as pb
 
-Request = TypeVar("Request", pb.DescribeRequest, pb.EncodeRequest)
+Request = TypeVar("Request", pb.DescribeRequest, pb.EncodeRequest, pb.DrawPagesRequest)
 
 _MOST_CALLS = 4096
 _MOST_BYTES = 2 * 2**30

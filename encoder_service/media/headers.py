@@ -3,12 +3,12 @@
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
+from splitserve.pages import NOT_A_PAGE
 from splitserve.protocol.errors import InvalidRequestError
 
-SPLIT_INTO_PAGES = "send each page as a picture, as `splitserve ask` and `splitserve batch` do"
+SEND_AS_DOCUMENT = "send it as a document (a `file` part), or send each page as a picture"
 
 _MOST_TIFF_IMAGES = 64
-_PREVIEW_OR_MASK = 0b101  # of a TIFF image's NewSubfileType
 # Below this range, unequal resolutions are rounding. Above it they are a writer's mistake.
 _LEAST_STRETCH, _MOST_STRETCH = 1.02, 4.5
 
@@ -23,11 +23,11 @@ def seek_only_page(image: Image.Image) -> None:
         except EOFError:
             image.seek(pages[0] if pages else 0)
             return
-        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & NOT_A_PAGE:
             pages.append(index)
         if len(pages) > 1:
             break
-    raise InvalidRequestError(f"The file is a multi-page TIFF; {SPLIT_INTO_PAGES}.")
+    raise InvalidRequestError(f"The file is a multi-page TIFF; {SEND_AS_DOCUMENT}.")
 
 
 def stored_size(image: Image.Image) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import PIL.features
@@ -14,6 +14,7 @@ from encoder_service.media import headers, png
 from encoder_service.media.background import contrasting_background, flattened
 from encoder_service.media.colour import SrgbConverter
 from encoder_service.media.cut_short import ended_jpeg
+from encoder_service.media.documents.drawer import drawing_versions
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.file_formats import format_name
 
@@ -42,9 +43,10 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def library_versions() -> str:
-    """Of all that decodes pictures, for the fingerprint."""
+    """Of all that decodes pictures and draws pages, for the fingerprint."""
     names = ("pil", "jpg", "libjpeg_turbo", "jpg_2000", "libtiff", "webp", "avif", "littlecms2")
-    return repr([*map(PIL.features.version, names), pillow_heif.libheif_version()])
+    pillow = map(PIL.features.version, names)
+    return repr([*pillow, pillow_heif.libheif_version(), drawing_versions()])
 
 
 class Picture:
@@ -59,9 +61,7 @@ class Picture:
         # Some plugins allocate while they open, so Pillow's own guard stays on, above our limit.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
         with self._refusing_faults():
-            if data.startswith(png.HEADER_START):
-                self._check_size(*png.declared_size(data))
-            self._image = image = _open(data)
+            self._image = image = _open(data, self._check_size)
             if image.format == "TIFF":
                 headers.seek_only_page(image)
             self._check_size(*image.size)
@@ -104,7 +104,7 @@ class Picture:
             self._image.close()
             if not (ended := ended_jpeg(self._data)):
                 raise
-            self._image = _open(ended)
+            self._image = _open(ended, self._check_size)
             self._image.load()
 
     def _crops(self) -> Iterator[tuple[int, Image.Image]]:
@@ -161,20 +161,20 @@ class Picture:
             ) from error
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes, check_size: Callable[[int, int], None]) -> Image.Image:
     if data.startswith(png.SIGNATURE):
-        return png.open_png(data)
+        return png.open_png(data, check_size)
     if format_name(data) == "ICO":
-        return _largest_icon(data)
+        return _largest_icon(data, check_size)
     return Image.open(io.BytesIO(data), formats=_PLUGINS)
 
 
-def _largest_icon(data: bytes) -> Image.Image:
+def _largest_icon(data: bytes, check_size: Callable[[int, int], None]) -> Image.Image:
     """Pillow's plugin takes the fewest colours, and decodes a PNG before its size is checked."""
     icons = IcoImagePlugin.IcoFile(io.BytesIO(data))
     best = max(icons.entry, key=lambda icon: (icon.square, icon.color_depth))
     if data.startswith(png.SIGNATURE, best.offset):
-        return png.open_png(data[best.offset :])
+        return png.open_png(data[best.offset :], check_size)
     return icons.frame(icons.entry.index(best))
 
 
@@ -183,7 +183,7 @@ def _why_unreadable(data: bytes) -> str:
         return "The file is empty; send a picture's bytes."
     name, wanted = format_name(data), f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
     if name == "PDF":
-        return f"The file is a PDF, not a picture; {headers.SPLIT_INTO_PAGES}."
+        return f"The file is a PDF, not a picture; {headers.SEND_AS_DOCUMENT}."
     if name in _FORMATS:
         return f"The {name} file's header is corrupt or of a rare variant; save it again."
     if name:

@@ -4,14 +4,14 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from PIL import Image, PngImagePlugin
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-HEADER_START = SIGNATURE + b"\0\0\0\rIHDR"
 
+_HEADER_START = SIGNATURE + b"\0\0\0\rIHDR"
 _DEPTH_OFFSET = 24
 _PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _METADATA = re.compile(  # what bears on the pixels' shape, colours or orientation
@@ -22,13 +22,13 @@ _METADATA = re.compile(  # what bears on the pixels' shape, colours or orientati
 PngImagePlugin.MAX_TEXT_CHUNK = 16 * 2**20
 
 
-def declared_size(data: bytes) -> tuple[int, int]:
-    """From the header alone, so it is known whatever state the rest is in."""
-    return struct.unpack_from(">II", data, len(HEADER_START))
+def open_png(data: bytes, check_size: Callable[[int, int], None]) -> Image.Image:
+    """Decodes nothing. Its `info` also has the metadata that follows the pixels in the file.
 
-
-def open_png(data: bytes) -> Image.Image:
-    """Decodes nothing. Its `info` also has the metadata that follows the pixels in the file."""
+    `check_size` gets the header's width and height, before the rest is read.
+    """
+    if data.startswith(_HEADER_START):
+        check_size(*struct.unpack_from(">II", data, len(_HEADER_START)))
     pixels = io.BytesIO()
     pixels.write(SIGNATURE)
     metadata: dict[bytes, memoryview] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from blake3 import blake3
 from msgspec import msgpack
 
-_PACKAGES = ("shared", "encoder_service", "decoder_service")
+_PACKAGES = ("shared", "encoder_service", "decoder_service", "splitserve.pages")
 _SOURCES = (".py", ".c", ".h")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "llguidance", "jinja2")
 

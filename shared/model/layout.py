@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+PART_BYTES = 512 * 1024  # of a file in one message
+
 
 class MediaItem(Struct, frozen=True):
     """All that an item's embedding rows depend on, beside the encoder itself."""
@@ -12,6 +14,14 @@ class MediaItem(Struct, frozen=True):
     data: bytes
     low_detail: bool
     options: dict[str, Any]  # the request's `mm_processor_kwargs` over the server's
+
+
+class DrawnPage(Struct, frozen=True):
+    """One page of a document, as a picture's file."""
+
+    data: bytes
+    rows: int  # in its layout
+    page_count: int  # of the whole document
 
 
 class Layout(Struct, frozen=True):

@@ -27,13 +27,13 @@ from splitserve.cli.target import (
     with_server_flags,
 )
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.file_formats import DEFAULT_DPI
 from splitserve.protocol.records import Detail, Media, Message, Reply, Request, Sampling
 from splitserve.protocol.terminal import printable
 
 if TYPE_CHECKING:
     from splitserve.client import Client
 
-DEFAULT_DPI = 150
 MAX_PAGES = 1024  # in one question; more than any context holds
 MAX_PIPED_CHARACTERS = 2**24  # likewise
 _POLL_S = 0.5
@@ -145,7 +145,7 @@ def _names_a_file(question: str) -> bool:
 def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
     """Each item that an argument stands for, with its name."""
     from splitserve.client import load_media
-    from splitserve.client.documents import Document, kind_of, page_id
+    from splitserve.client.documents import LocalFile, kind_of, page_id
 
     chosen = None if Path(file).exists() else _PAGE.fullmatch(file)
     name = chosen[1] if chosen else file
@@ -160,7 +160,7 @@ def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
             "or pipe text in."
         )
     try:
-        with Document(path) as document:
+        with LocalFile(path) as document:
             pages = document.pages
             if chosen and not (pages := pages[int(chosen[2]) - 1 : int(chosen[2])]):
                 raise InvalidRequestError(f"Choose a page from 1 to {len(document.pages)}.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from splitserve.cli.ask import DEFAULT_DPI, DetailOption, Dpi
+from splitserve.cli.ask import DetailOption, Dpi
 from splitserve.cli.progress import Progress, note
 from splitserve.cli.target import (
     ApiKey,
@@ -20,6 +20,7 @@ from splitserve.cli.target import (
     with_server_flags,
 )
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
+from splitserve.protocol.file_formats import DEFAULT_DPI
 from splitserve.protocol.records import Detail, ModelInfo
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 from splitserve.client.media_files import clip_kind, kind_by_name, read_whole
 from splitserve.protocol.data_urls import decode_data_url, is_data_url
 from splitserve.protocol.errors import InvalidRequestError
-from splitserve.protocol.records import Detail, Image, Media, Message, Request, Sampling
+from splitserve.protocol.file_formats import format_name
+from splitserve.protocol.records import Detail, Document, Image, Media, Message, Request, Sampling
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -20,7 +21,7 @@ _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 
 
 def load_media(source: Source, detail: Detail = "auto") -> Media:
-    """An `Image`, `Video` or `Audio` from a path, a file's bytes, a PIL image or a URL.
+    """An `Image`, `Video`, `Audio` or `Document` from a path, bytes, a PIL image or a URL.
 
     The content decides which. The server fetches an http(s) URL, so there the suffix decides.
     A `Media` is returned as it is, with its own detail.
@@ -29,7 +30,8 @@ def load_media(source: Source, detail: Detail = "auto") -> Media:
         return source
     if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
         name = source.partition("#")[0].partition("?")[0]
-        return (kind_by_name(name) or Image)(url=source, detail=detail)
+        kind = Document if name.lower().endswith(".pdf") else kind_by_name(name)
+        return (kind or Image)(url=source, detail=detail)
     if isinstance(source, str) and is_data_url(source):
         data = decode_data_url(source, "The URL")
     elif isinstance(source, str | os.PathLike):
@@ -38,7 +40,8 @@ def load_media(source: Source, detail: Detail = "auto") -> Media:
         data = bytes(source)
     else:
         data = _lossless_file(source)
-    return (clip_kind(io.BytesIO(data)) or Image)(data, detail)
+    kind = Document if _is_document(data) else clip_kind(io.BytesIO(data))
+    return (kind or Image)(data, detail)
 
 
 def question_request(
@@ -53,6 +56,19 @@ def question_request(
     turn = Message("user", (*(load_media(source, detail) for source in media), question))
     opening = () if system is None else (Message("system", (system,)),)
     return Request(messages=(*opening, turn), sampling=Sampling(**sampling))
+
+
+def _is_document(data: bytes) -> bool:
+    """A TIFF of one page stays a picture."""
+    if (name := format_name(data)) != "TIFF":
+        return name == "PDF"
+    from splitserve.pages import PagedFile
+
+    try:
+        with PagedFile(data) as file:
+            return file.page_count > 0
+    except InvalidRequestError:  # the server will say what is wrong with it
+        return False
 
 
 def _lossless_file(picture: "PIL.Image.Image") -> bytes:

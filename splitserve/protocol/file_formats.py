@@ -4,11 +4,14 @@ Libraries for this (filetype, puremagic) miss MPEG-TS, and take a text that begi
 """
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from splitserve.protocol.records import Audio, Image, Media, Video
 
 HEAD_BYTES = 1024
+PAGED_FORMATS = ("PDF", "TIFF")
+DEFAULT_DPI = 150  # that a PDF's pages are drawn at
 
 
 class FileFormat(NamedTuple):
@@ -32,6 +35,7 @@ _FORMATS = (  # the first that matches counts
     FileFormat("HEIC", Image, _BRAND + rb"(?:hei[cx]|m[is]f1)"),
     FileFormat("JPEG 2000", Image, rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51"),
     FileFormat("ICO", Image, rb"\0\0\x01\0[^\0]\0"),
+    FileFormat("PNM", Image, rb"P[1-6]\s+(?:#[^\n]*\n\s*)*\d+\s+\d+\s"),
     FileFormat("JPEG XL", Image, rb"\0\0\0\x0cJXL |\xff\x0a"),
     FileFormat("JPEG XR", Image, rb"II\xbc\x01"),
     FileFormat("PDF", None, rb"[\s\x20-\x7e\xef\xbb\xbf]*?%PDF-\d"),  # mail puts text in front
@@ -85,6 +89,11 @@ def identify(data: bytes) -> FileFormat | None:
     """The format that `data` starts as, in its first `HEAD_BYTES`. The rest may be damaged."""
     head = data[:HEAD_BYTES]
     return next((each for each in _FORMATS if re.match(each.signature, head, re.DOTALL)), None)
+
+
+def head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
 
 
 def format_name(data: bytes) -> str | None:

@@ -66,6 +66,7 @@ class EncoderInfo(_message.Message):
     SLEEP_LEVEL_FIELD_NUMBER: _builtins.int
     WAKE_FAILURE_FIELD_NUMBER: _builtins.int
     OPTIONS_ERROR_FIELD_NUMBER: _builtins.int
+    DRAWS_PAGES_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Covers all that the rows' bits depend on. All encoders of one decoder must have the same."""
     model_digest: _builtins.str
@@ -86,6 +87,8 @@ class EncoderInfo(_message.Message):
     """Why its last try to wake failed. Empty once it has woken."""
     options_error: _builtins.str
     """What is wrong with the handshake's `options_json`. Empty if nothing is, or at sleep level 2."""
+    draws_pages: _builtins.bool
+    """Whether it has DrawPages, which release 0.1.0 does not."""
     def __init__(
         self,
         *,
@@ -99,10 +102,11 @@ class EncoderInfo(_message.Message):
         sleep_level: _builtins.int = ...,
         wake_failure: _builtins.str = ...,
         options_error: _builtins.str = ...,
+        draws_pages: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "draws_pages", b"draws_pages", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -393,6 +397,100 @@ class Heartbeat(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class DrawPagesRequest(_message.Message):
+    """Asks for a document's pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ITEM_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_MS_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """As in DescribeRequest."""
+    heartbeat_ms: _builtins.int
+    """As in EncodeRequest."""
+    @_builtins.property
+    def item(self) -> Global___MediaItem:
+        """The document, with the kind and the options that its pages are to have."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        item: Global___MediaItem | None = ...,
+        heartbeat_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "heartbeat_ms", b"heartbeat_ms", "item", b"item"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrawPagesRequest: _TypeAlias = DrawPagesRequest  # noqa: Y015
+
+@_typing.final
+class DrawPagesReply(_message.Message):
+    """One event of a DrawPages call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The next part of a page's picture, which is a PNG or a TIFF."""
+    @_builtins.property
+    def end(self) -> Global___PageEnd:
+        """That picture is whole."""
+
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat:
+        """The file is still waiting or being worked on."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        end: Global___PageEnd | None = ...,
+        heartbeat: Global___Heartbeat | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "event", b"event", "heartbeat", b"heartbeat"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "event", b"event", "heartbeat", b"heartbeat"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["data", "end", "heartbeat"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___DrawPagesReply: _TypeAlias = DrawPagesReply  # noqa: Y015
+
+@_typing.final
+class PageEnd(_message.Message):
+    """What a caller needs to refuse a long document before all of it is drawn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    page_count: _builtins.int
+    """The number of pages in the whole file."""
+    rows: _builtins.int
+    """The number of rows in this page's layout."""
+    def __init__(
+        self,
+        *,
+        page_count: _builtins.int = ...,
+        rows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_count", b"page_count", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageEnd: _TypeAlias = PageEnd  # noqa: Y015
 
 @_typing.final
 class EncoderSleepRequest(_message.Message):

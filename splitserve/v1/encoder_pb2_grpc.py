@@ -29,9 +29,9 @@ class EncoderStub:
     """Turns media into embedding rows. Decoders call it; clients do not.
 
     An encoder keeps nothing between calls, so any encoder can take any call and a retry is the same
-    call. Describe and Encode fail with INVALID_ARGUMENT for bad media or options, RESOURCE_EXHAUSTED
-    when the queue is full, and FAILED_PRECONDITION when the fingerprint is not this encoder's or
-    the encoder sleeps. Both take a `traceparent` and an `x-request-id` in their metadata.
+    call. The calls that take a file fail with INVALID_ARGUMENT for bad media or options,
+    RESOURCE_EXHAUSTED when the queue is full, and FAILED_PRECONDITION when the fingerprint is not
+    this encoder's or it sleeps. They take a `traceparent` and an `x-request-id` in their metadata.
 
     Their first message is the whole request, with the start of the file. Any further ones have only
     the next part of it, in `item.data`.
@@ -57,6 +57,11 @@ class EncoderStub:
                 '/splitserve.v1.Encoder/Encode',
                 request_serializer=splitserve_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncodeReply.FromString,
+                _registered_method=True)
+        self.DrawPages = channel.stream_stream(
+                '/splitserve.v1.Encoder/DrawPages',
+                request_serializer=splitserve_dot_v1_dot_encoder__pb2.DrawPagesRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_encoder__pb2.DrawPagesReply.FromString,
                 _registered_method=True)
         self.Sleep = channel.unary_unary(
                 '/splitserve.v1.Encoder/Sleep',
@@ -89,9 +94,9 @@ class EncoderServicer:
     """Turns media into embedding rows. Decoders call it; clients do not.
 
     An encoder keeps nothing between calls, so any encoder can take any call and a retry is the same
-    call. Describe and Encode fail with INVALID_ARGUMENT for bad media or options, RESOURCE_EXHAUSTED
-    when the queue is full, and FAILED_PRECONDITION when the fingerprint is not this encoder's or
-    the encoder sleeps. Both take a `traceparent` and an `x-request-id` in their metadata.
+    call. The calls that take a file fail with INVALID_ARGUMENT for bad media or options,
+    RESOURCE_EXHAUSTED when the queue is full, and FAILED_PRECONDITION when the fingerprint is not
+    this encoder's or it sleeps. They take a `traceparent` and an `x-request-id` in their metadata.
 
     Their first message is the whole request, with the start of the file. Any further ones have only
     the next part of it, in `item.data`.
@@ -115,6 +120,14 @@ class EncoderServicer:
         """Computes an item's rows piece by piece and writes them into the granted blocks. Fails with
         ABORTED when another writer holds their lock, and with OUT_OF_RANGE when the grant is revoked
         or does not fit the rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrawPages(self, request_iterator, context):
+        """Makes a picture of each page of a PDF or a TIFF, in order. The caller then describes and
+        encodes those like any others, and cancels this call if it needs no more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,6 +189,11 @@ def add_EncoderServicer_to_server(servicer, server):
                     request_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_encoder__pb2.EncodeReply.SerializeToString,
             ),
+            'DrawPages': grpc.stream_stream_rpc_method_handler(
+                    servicer.DrawPages,
+                    request_deserializer=splitserve_dot_v1_dot_encoder__pb2.DrawPagesRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_encoder__pb2.DrawPagesReply.SerializeToString,
+            ),
             'Sleep': grpc.unary_unary_rpc_method_handler(
                     servicer.Sleep,
                     request_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncoderSleepRequest.FromString,
@@ -213,9 +231,9 @@ class Encoder:
     """Turns media into embedding rows. Decoders call it; clients do not.
 
     An encoder keeps nothing between calls, so any encoder can take any call and a retry is the same
-    call. Describe and Encode fail with INVALID_ARGUMENT for bad media or options, RESOURCE_EXHAUSTED
-    when the queue is full, and FAILED_PRECONDITION when the fingerprint is not this encoder's or
-    the encoder sleeps. Both take a `traceparent` and an `x-request-id` in their metadata.
+    call. The calls that take a file fail with INVALID_ARGUMENT for bad media or options,
+    RESOURCE_EXHAUSTED when the queue is full, and FAILED_PRECONDITION when the fingerprint is not
+    this encoder's or it sleeps. They take a `traceparent` and an `x-request-id` in their metadata.
 
     Their first message is the whole request, with the start of the file. Any further ones have only
     the next part of it, in `item.data`.
@@ -292,6 +310,33 @@ class Encoder:
             '/splitserve.v1.Encoder/Encode',
             splitserve_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
             splitserve_dot_v1_dot_encoder__pb2.EncodeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrawPages(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/splitserve.v1.Encoder/DrawPages',
+            splitserve_dot_v1_dot_encoder__pb2.DrawPagesRequest.SerializeToString,
+            splitserve_dot_v1_dot_encoder__pb2.DrawPagesReply.FromString,
             options,
             channel_credentials,
             insecure,

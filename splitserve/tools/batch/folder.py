@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from splitserve.client.documents import Document, kind_of, page_id
+from splitserve.client.documents import LocalFile, kind_of, page_id
 from splitserve.client.media_files import kind_by_name
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.openai_format import Call, parse_chat
@@ -98,7 +98,7 @@ class MediaFolder:
             if not wanted:
                 continue
             try:
-                with Document(file.path) as document:
+                with LocalFile(file.path) as document:
                     for page, item in wanted.items():
                         yield item, self._call_for(document, page, file.kind)
             except InvalidRequestError as error:
@@ -113,7 +113,7 @@ class MediaFolder:
             if not (path.is_file() or path.is_dir()) or not (kind := kind_of(path) or kind):
                 self.skipped.append(name)
                 return
-            with Document(path) as document:
+            with LocalFile(path) as document:
                 pages = document.pages or pages
         except (OSError, InvalidRequestError):
             pass  # its turn will come, and give it an error line
@@ -126,7 +126,7 @@ class MediaFolder:
         self.items += items.values()
 
     def _call_for(
-        self, document: Document, page: int | None, kind: type[Media]
+        self, document: LocalFile, page: int | None, kind: type[Media]
     ) -> Call | InvalidRequestError:
         try:
             media = kind(document.read(page, self._dpi), self._detail)

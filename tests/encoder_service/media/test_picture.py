@@ -370,16 +370,17 @@ def test_a_tiff_with_a_preview_is_one_page():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (saved(PHOTO, "PDF"), "is a PDF.*splitserve batch"),
+        (saved(PHOTO, "PDF"), "is a PDF.*as a document"),
         (saved(PHOTO, "TIFF", save_all=True, append_images=[GRAY]), "multi-page TIFF"),
         (saved(PHOTO, "EPS"), "format is PostScript, which is not read as a picture; send JPEG"),
         (b"<svg/>", "format is SVG, which is not read"),
         (b"Hello", "not a picture"),
         (icon((32, png((1001, 1000), 8, 0, []))), "1001 x 1000"),
+        (icon((32, png((1001, 1000), 8, 0, [])[:-15])), "1001 x 1000"),
         (b"", "empty"),
         (png((1001, 1000), 8, 0, []), "1001 x 1000 .* 1,000,000.*--max-image-pixels"),
     ],
-    ids=["pdf", "pages", "eps", "svg", "text", "icon", "empty", "large"],
+    ids=["pdf", "pages", "eps", "svg", "text", "icon", "cut icon", "empty", "large"],
 )
 def test_what_is_not_one_picture_is_refused_by_name_from_its_header(data, message):
     with pytest.raises(InvalidRequestError, match=message):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from splitserve.client.documents import Document, kind_of
+from splitserve.client.documents import LocalFile, kind_of
 from splitserve.protocol import records
 from splitserve.protocol.errors import InvalidRequestError
 from tests.support.pictures import drawing, picture
 
 
 def pages_of(path, dpi=72):
-    with Document(path) as document:
+    with LocalFile(path) as document:
         return {page: document.read(page, dpi) for page in document.pages}
 
 
