@@ -29,7 +29,7 @@ def step_times_ms(region: Region, running: int, steps: int) -> list[float]:
     scheduler = Scheduler(limits, BlockPool(1, region.geometry.block_rows, region))
     for _ in range(running):
         prompt = [generator.randrange(VOCABULARY) for _ in range(generator.randrange(100, 160))]
-        scheduler.add(Sequence(prompt, max_length))
+        scheduler.add(Sequence(tuple(prompt), max_length))
     times: list[float] = []
     in_flight = scheduler.plan()
     while len(times) < steps:

@@ -31,6 +31,7 @@ class SamplerSpec(Struct, frozen=True, kw_only=True):
     call: int = 0  # the sequences of one call share their time for grammar masks
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    scored_from: int = 1  # the first position that `prompt_logprobs` applies to
     digests: bool = False
 
 

@@ -49,7 +49,8 @@ class StepLoop:
         )
 
     def add(self, request: EngineRequest) -> None:
-        for sequence in request.sequences:  # they are alike, so only the first can be refused
+        """After a refusal too, `remove` must follow: the earlier choices may have been added."""
+        for sequence in request.sequences:
             try:
                 self.scheduler.add(sequence)
             except TooLargeError as error:
@@ -148,8 +149,6 @@ class StepLoop:
         progress = self.scheduler.complete(result)
         self._observer.returned(result, progress)
         self.tokens_sampled += len(progress.samples)
-        for sequence, scores in progress.prompt_scores:
-            self._requests[sequence].add_prompt_scores(scores)
         for sequence, sample in progress.samples:
             if request := self._requests.get(sequence):  # another choice may have failed it
                 try:

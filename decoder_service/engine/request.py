@@ -4,7 +4,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from decoder_service.plan import PromptScores, Sample
+from decoder_service.plan import Sample
 from decoder_service.scheduler.sequence import Sequence
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError, SplitserveError
@@ -24,8 +24,6 @@ def about_item(where: str, error: Exception) -> InvalidRequestError:
 class EngineRequest(Protocol):
     sequences: list[Sequence]  # one for each choice
     media_inputs: dict[bytes, MediaInput]  # by key
-
-    def add_prompt_scores(self, scored: PromptScores) -> None: ...
 
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
         """Returns whether the token ends its sequence. An error ends the whole request."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from decoder_service.engine.request import MediaInput
 from decoder_service.output.detokenizer import Detokenizer
-from decoder_service.plan import PromptScores, Sample, Score
+from decoder_service.plan import Sample, Score
 from decoder_service.scheduler.sequence import Sequence
 from decoder_service.tokenizer.text import TextTokenizer
 from splitserve.protocol.errors import InvalidRequestError, OverloadedError, SplitserveError
@@ -31,6 +31,8 @@ class OutputOptions(Struct, frozen=True, kw_only=True):
     include_stop: bool
     skip_special_tokens: bool
     return_prompt: bool
+    logprobs: int | None = None  # these two count alternatives
+    prompt_logprobs: int | None = None
 
 
 class _Choice(Struct):
@@ -63,7 +65,6 @@ class Generation:
         }
         self._options = options
         self._tokenizer = tokenizer
-        self._prompt_scores: list[Score] = []
         self._max_unread = max_unread
         self._checkpoint_digest = checkpoint_digest
         self._replies: deque[Reply] = deque()
@@ -73,7 +74,7 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        generated = sum(len(s.tokens) - s.prompt_length for s in self.sequences)
+        generated = sum(sequence.generated for sequence in self.sequences)
         first = self.sequences[0]
         return Usage(first.prompt_length, generated, first.cached_tokens)
 
@@ -100,25 +101,13 @@ class Generation:
         self._error = self._error or error
         self._wake_reader()
 
-    def add_prompt_scores(self, scored: PromptScores) -> None:
-        """A prompt that is computed again is scored again, with the same bits."""
-        first = scored.position - 1  # nothing predicts position 0
-        self._prompt_scores[first : first + len(scored.scores)] = scored.scores
-
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
         """Takes a sequence's newest token, and returns whether it was the last.
 
         It waits for `flush`, unless it is the first or the last, or has a score or digests.
         """
-        if sample.error is not None:
-            raise (SplitserveError if sample.fault else InvalidRequestError)(sample.error)
-        if self._unread >= self._max_unread:
-            raise OverloadedError(
-                f"The client fell {self._max_unread} tokens behind (--max-unread-tokens); "
-                "read the stream as it comes."
-            )
-        choice, token = self._choices[sequence], sample.token
-        generated = len(sequence.tokens) - sequence.prompt_length
+        self._check(sample)
+        choice, token, generated = self._choices[sequence], sample.token, len(sequence.output)
         may_stop = generated > sequence.sampler.min_tokens
         finish_reason, stop_reason = self._read(choice, token, generated, may_stop)
         if not (generated == 1 or finish_reason or sample.score or sample.digests):
@@ -131,22 +120,31 @@ class Generation:
             stop_reason=stop_reason,
         )
         if generated == 1 and reply.index == 0:
-            tokens = tuple(sequence.tokens[: sequence.prompt_length])
-            reply = replace(
-                reply,
-                prompt_token_ids=tokens if self._options.return_prompt else (),
-                prompt_logprobs=tuple(map(self._logprob, tokens[1:], self._prompt_scores)),
-            )
-        if finish_reason is not None:
-            self.finish_reasons[reply.index] = finish_reason
-            if self._finished:
-                reply = replace(reply, usage=self.usage, checkpoint_digest=self._checkpoint_digest)
+            reply = self._with_prompt(reply, sequence.sheet.scores if sequence.sheet else [])
         self._queue(reply)
         return finish_reason is not None
 
     def flush(self, sequence: Sequence) -> None:
         if self._choices[sequence].tokens:
             self._queue(self._gained(sequence))
+
+    def _check(self, sample: Sample) -> None:
+        if sample.error is not None:
+            raise (SplitserveError if sample.fault else InvalidRequestError)(sample.error)
+        if self._unread >= self._max_unread:
+            raise OverloadedError(
+                f"The client fell {self._max_unread} tokens behind (--max-unread-tokens); "
+                "read the stream as it comes."
+            )
+
+    def _with_prompt(self, reply: Reply, scores: list[Score]) -> Reply:
+        """`scores` start at the second token, since nothing predicts the first."""
+        prompt = self.sequences[0].prompt
+        return replace(
+            reply,
+            prompt_token_ids=prompt if self._options.return_prompt else (),
+            prompt_logprobs=tuple(map(self._logprob, prompt[1:], scores)),
+        )
 
     def _gained(self, sequence: Sequence) -> Reply:
         choice, sampler = self._choices[sequence], sequence.sampler
@@ -155,6 +153,10 @@ class Generation:
         return Reply(index=sampler.choice, text=text, token_ids=tokens, seed=sampler.seed)
 
     def _queue(self, reply: Reply) -> None:
+        if reply.finish_reason is not None:
+            self.finish_reasons[reply.index] = reply.finish_reason
+            if self._finished:
+                reply = replace(reply, usage=self.usage, checkpoint_digest=self._checkpoint_digest)
         self._replies.append(reply)
         self._unread += len(reply.token_ids)
         self._wake_reader()

@@ -5,22 +5,21 @@ import json
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from msgspec.structs import replace
-
 from decoder_service.engine.request import MediaInput
 from decoder_service.models.served import ServedModel
 from decoder_service.output.generation import Generation
+from decoder_service.output.rescoring import Rescoring
 from decoder_service.plan import TokenOptions
+from decoder_service.preprocess.choices import for_rescoring, sequences_of
 from decoder_service.preprocess.constraints.compiler import GrammarCompiler
 from decoder_service.preprocess.constraints.helper import Compiled
 from decoder_service.preprocess.jobs import Job, JobRunner
 from decoder_service.preprocess.media import MediaProcessor
-from decoder_service.preprocess.options import OptionResolver, ResolvedOptions
-from decoder_service.preprocess.placement import Prompt
+from decoder_service.preprocess.options import OptionResolver
+from decoder_service.preprocess.placement import Prompt, placeholder_ids, refuse_placeholders
 from decoder_service.preprocess.prompt import PromptBuilder, find_chat_template
 from decoder_service.preprocess.ranges import check_token_ids
 from decoder_service.preprocess.shared_options import SharedOptionBuilder, SharedOptions
-from decoder_service.scheduler.sequence import Sequence
 from decoder_service.tokenizer.text import TextTokenizer, load_tokenizer
 from shared.model.fingerprint import fingerprint
 from splitserve.protocol.records import Request, TokenizerInfo
@@ -68,6 +67,7 @@ class InputProcessor:
         self._resolver = OptionResolver(settings, model, self.tokenizer.skips_controls)
         self._calls: WeakValueDictionary[tuple[str, int], _Call] = WeakValueDictionary()
         self._context, self._vocab_size = model.max_length, model.spec.vocab_size
+        self._placeholders = placeholder_ids(model)
         self._max_unread = settings.max_unread_tokens
         self._weights_digest = model.checkpoint.digest()
 
@@ -88,6 +88,8 @@ class InputProcessor:
     async def prepare(self, request: Request, request_id: str) -> Prepared:
         """Cancelling this ends the work. A list's prompts have one id and one `Sampling` object."""
         call = self._calls.setdefault((request_id, id(request.sampling)), _Call())
+        if request.score_token_ids:
+            request = for_rescoring(request)
         media_inputs = await self._media.of(request)
         constraint, compiled = request.sampling.structured_outputs, None
         async with call.turn:
@@ -102,27 +104,12 @@ class InputProcessor:
         prompt = yield from self._prompts.build(request, media, self._context)
         # A tokenizer may know more tokens than its model, as Gemma 3's does.
         check_token_ids("the prompt", prompt.tokens, self._vocab_size)
+        if not request.messages:
+            refuse_placeholders(prompt.tokens, self._placeholders, self.tokenizer)
         call.options = call.options or (yield from self._shared.build(request.sampling, compiled))
         options = self._resolver.resolve(request, len(prompt.tokens), call.options)
-        sequences = _sequences(request, prompt, options)
-        generation = Generation(
+        sequences = yield from sequences_of(request, prompt, options, self._vocab_size)
+        generation = (Rescoring if request.score_token_ids else Generation)(
             sequences, media, options.output, self.tokenizer, self._max_unread, self._weights_digest
         )
         return Prepared(generation, call.options.tokens)
-
-
-def _sequences(request: Request, prompt: Prompt, options: ResolvedOptions) -> list[Sequence]:
-    first = options.sampler
-    return [
-        Sequence(
-            list(prompt.tokens),
-            max_length=len(prompt.tokens) + options.output.max_tokens,
-            sampler=replace(first, choice=choice, prompt_logprobs=None) if choice else first,
-            media=prompt.media,
-            rotary=prompt.rotary,
-            rotary_shift=prompt.rotary_shift,
-            priority=request.priority,
-            salt=request.cache_salt.encode(),
-        )
-        for choice in range(options.choices)
-    ]

@@ -11,7 +11,7 @@ from decoder_service.plan import SamplerSpec
 from decoder_service.preprocess.ranges import LARGEST, Number, within
 from decoder_service.preprocess.shared_options import SharedOptions
 from splitserve.protocol.errors import ContextLengthError, InvalidRequestError
-from splitserve.protocol.records import Request, Sampling
+from splitserve.protocol.records import Request
 from splitserve.settings import DecoderSettings
 
 _SEED_BITS = 53  # a seed that we choose survives JSON in every language
@@ -42,7 +42,7 @@ class OptionResolver:
             return within(name, next(value for value in given if value is not None), low, high)
 
         within("priority", request.priority, -(2**63), 2**63 - 1)
-        max_tokens = self._max_tokens(sampling, prompt_length)
+        max_tokens = self._max_tokens(request, prompt_length)
         top_k = min(max(number("top_k", 0, -1, sys.maxsize), 0), self._vocab_size)
         top_p = number("top_p", 1.0, 0.0, 1.0)
         if sampling.repetition_penalty is not None and not sampling.repetition_penalty > 0:
@@ -77,11 +77,13 @@ class OptionResolver:
                 include_stop=bool(sampling.include_stop_str_in_output),
                 skip_special_tokens=self._skips_controls if skips is None else skips,
                 return_prompt=request.return_token_ids,
+                logprobs=sampler.logprobs,
+                prompt_logprobs=sampler.prompt_logprobs,
             ),
         )
 
-    def _max_tokens(self, sampling: Sampling, prompt_length: int) -> int:
-        room = self._max_model_len - prompt_length
+    def _max_tokens(self, request: Request, prompt_length: int) -> int:
+        sampling, room = request.sampling, self._max_model_len - prompt_length
         context = f"the context is {self._max_model_len} tokens (--max-model-len)"
         if not prompt_length:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.")
@@ -90,7 +92,7 @@ class OptionResolver:
                 f"The prompt has {prompt_length} tokens and {context}; "
                 "shorten it, or send fewer pictures or lower detail."
             )
-        if sampling.max_tokens is None:
+        if sampling.max_tokens is None or (request.clamp_max_tokens and sampling.max_tokens > room):
             return room
         if sampling.max_tokens > room:
             raise ContextLengthError(

@@ -6,12 +6,19 @@ from itertools import islice
 from msgspec import Struct
 
 from decoder_service.engine.request import MediaInput
+from decoder_service.models.served import ServedModel
 from decoder_service.scheduler.sequence import PlaceholderRange, Placement
 from decoder_service.tokenizer.text import TextTokenizer
 from shared.model.layout import Layout
 from splitserve.protocol.errors import InvalidRequestError
 
 AXES = 3
+# How configs name the tokens that stand for media. Gemma 3's templates write its `boi` token.
+_PLACEHOLDER_OPTIONS = [
+    f"{kind}_token_{suffix}"
+    for kind in ("image", "video", "audio", "boi")
+    for suffix in ("id", "index")
+]
 
 
 class Prompt(Struct, frozen=True):
@@ -19,6 +26,24 @@ class Prompt(Struct, frozen=True):
     media: tuple[Placement, ...] = ()
     rotary: tuple[int, ...] = ()  # as in the plan's `Open`
     rotary_shift: int = 0
+
+
+def placeholder_ids(model: ServedModel) -> frozenset[int]:
+    found = map(model.checkpoint.config.get, _PLACEHOLDER_OPTIONS)
+    return frozenset(t for t in found if isinstance(t, int) and model.spec.media_kinds)
+
+
+def refuse_placeholders(
+    tokens: Sequence[int], placeholders: frozenset[int], tokenizer: TextTokenizer
+) -> None:
+    """For a prompt that is no conversation. The model would see no media, and nobody would know."""
+    if found := placeholders.intersection(tokens):
+        position = min(map(tokens.index, found))
+        raise InvalidRequestError(
+            f"Token {position} of the prompt is {tokenizer.decode([tokens[position]])!r} (id "
+            f"{tokens[position]}), which stands for media that only messages can carry; send "
+            "messages, with score_token_ids if you want to score an answer."
+        )
 
 
 def place_rows(

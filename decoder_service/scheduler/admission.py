@@ -13,6 +13,7 @@ from operator import attrgetter
 from decoder_service.scheduler.blocks import BlockPool, Item
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.prefixes import Prefix, SharedPrefills
 from decoder_service.scheduler.sequence import Sequence, WaitReason
 from shared.model.paging import PAGE_TOKENS, pages_for
 
@@ -25,9 +26,17 @@ _USAGE: dict[WaitReason, Callable[[Sequence], int]] = {
 
 
 class Admission:
-    def __init__(self, slots: int, pages: PagePool, blocks: BlockPool, events: Events) -> None:
+    def __init__(
+        self,
+        slots: int,
+        pages: PagePool,
+        blocks: BlockPool,
+        prefills: SharedPrefills,
+        events: Events,
+    ) -> None:
         self.pages = pages
         self.blocks = blocks
+        self._prefills = prefills
         self.waiting: list[Sequence] = []  # both in order
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -36,9 +45,7 @@ class Admission:
         self._events = events
         self._free_slots = list(reversed(range(slots)))
         self._arrivals = count()
-        self._blocked_on = (
-            WaitReason.SLOT
-        )  # what the sequences behind the last one examined wait for
+        self._blocked_on = WaitReason.SLOT  # what those behind the last one examined wait for
         self._changed = False  # whether examining the queue again could admit anyone
 
     def add(self, sequence: Sequence) -> None:
@@ -57,7 +64,7 @@ class Admission:
             self._release_when_idle(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        if not sequence.releasing:
+        if sequence.slot >= 0 and not sequence.releasing:  # it may have left with its leader
             self.preemptions += 1
             self._events.preempted(sequence)
             self._release_when_idle(sequence)
@@ -80,11 +87,11 @@ class Admission:
         index = 0
         while index < len(self.waiting):
             sequence = self.waiting[index]
-            found = sequence.prefix_hit(self.pages)
-            reused = len(found) * PAGE_TOKENS
+            prefix = self._prefills.find(sequence, self.pages)
+            reused = len(prefix.pages) * PAGE_TOKENS
             items = {p.key: p.rows for p in sequence.media if p.end > reused}
             if not (items and region_blocked):
-                shortfalls = self._shortfalls(sequence, found, items)
+                shortfalls = self._shortfalls(sequence, prefix.pages, items)
                 if shortfalls and self._preempt_for(sequence, shortfalls):
                     continue
                 if shortfalls.keys() - {WaitReason.REGION}:  # everyone behind needs these too
@@ -93,7 +100,7 @@ class Admission:
                     sequence.wait = None
                     return
                 if not shortfalls and (held := self.blocks.take(items)) is not None:
-                    self._start(sequence, found, held)
+                    self._start(sequence, prefix, held)
                     continue
             region_blocked = True
             sequence.wait = WaitReason.REGION
@@ -113,7 +120,7 @@ class Admission:
 
     def reset(self, pages: PagePool) -> None:
         """Sends everyone back to the queue, for ranks that have lost all their state."""
-        for sequence in list(self.running):
+        for sequence in self.running[::-1]:  # followers before their leaders
             if not sequence.finished:
                 self._events.interrupted(sequence)
             self._release(sequence)
@@ -123,15 +130,16 @@ class Admission:
 
     def waits(self) -> Counter[WaitReason]:
         waits = Counter(sequence.wait or self._blocked_on for sequence in self.waiting)
-        for sequence in self.running:
-            if sequence.runs and not sequence.in_flight and not sequence.computable():
-                waits[WaitReason.ENCODER] += 1
-        return waits
+        stalled: set[Sequence] = set()
+        for s in self.running:
+            if s.leader in stalled if s.leader else s.runs and not (s.in_flight or s.computable()):
+                stalled.add(s)
+        return waits + Counter({WaitReason.ENCODER: len(stalled)})
 
     def _shortfalls(
         self, sequence: Sequence, found: list[int], items: dict[bytes, int]
     ) -> dict[WaitReason, int]:
-        new_pages = pages_for(len(sequence.tokens)) - len(found)
+        new_pages = pages_for(sequence.length) - len(found)
         shortfalls = {
             WaitReason.SLOT: 1 - len(self._free_slots),
             WaitReason.KV_CACHE: new_pages - self.pages.available(besides=found),
@@ -160,18 +168,19 @@ class Admission:
             self.preempt(victim)
         return any(victim.slot < 0 for victim in victims)
 
-    def _start(self, sequence: Sequence, found: list[int], items: dict[bytes, Item]) -> None:
-        reused = len(found) * PAGE_TOKENS
+    def _start(self, sequence: Sequence, prefix: Prefix, items: dict[bytes, Item]) -> None:
+        found, reused = prefix.pages, len(prefix.pages) * PAGE_TOKENS
         sequence.slot = self._free_slots.pop()
-        sequence.pages = self.pages.take(pages_for(len(sequence.tokens)) - len(found), found)
+        sequence.pages = self.pages.take(pages_for(sequence.length) - len(found), found)
         sequence.computed = sequence.planned = reused
-        sequence.pages_published = len(found)
-        if len(sequence.tokens) == sequence.prompt_length:
-            sequence.cached_tokens = reused
+        sequence.pages_published = prefix.published
+        if not sequence.generated:
+            sequence.cached_tokens = min(reused, sequence.prompt_length)
         needed = [(p, items[p.key]) for p in sequence.media if p.end > reused]
         sequence.held_items = {item: placement.end for placement, item in needed}
         sequence.runs = deque((r, item) for p, item in needed for r in p.runs if r.end > reused)
         sequence.wait = None
+        self._prefills.enter(sequence, prefix)
         _delete(self.waiting, sequence)
         insort(self.running, sequence, key=_ORDER)
         self._events.admitted(sequence)
@@ -182,6 +191,11 @@ class Admission:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        """Those who still wait for it queue again. They have computed nothing, so lose nothing."""
+        for each in self._prefills.leave(sequence):
+            self._release_one(each)
+
+    def _release_one(self, sequence: Sequence) -> None:
         for item in list(sequence.held_items):
             self._release_item(sequence, item)
         self.pages.release(sequence.pages)

@@ -3,12 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from decoder_service.scheduler.scores import ScoreCache
+
 
 class PagePool:
     """Each page is free, held by one or more sequences, or cached: published and held by none."""
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.scores = ScoreCache()  # of published pages
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
@@ -62,6 +65,7 @@ class PagePool:
         self._cached.clear()
         self._by_key.clear()
         self._keys.clear()
+        self.scores = ScoreCache()
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a prefix's tail is evicted before its head
@@ -76,5 +80,7 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._by_key[self._keys.pop(page)]
+        key = self._keys.pop(page)
+        del self._by_key[key]
+        self.scores.drop(key)
         return page

@@ -4,20 +4,14 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from decoder_service.plan import (
-    Chunk,
-    EmbeddingLoad,
-    NewSequence,
-    Plan,
-    PromptScores,
-    Sample,
-    StepResult,
-)
+from decoder_service.plan import Chunk, EmbeddingLoad, NewSequence, Plan, Sample, StepResult
 from decoder_service.scheduler.admission import Admission
 from decoder_service.scheduler.blocks import BlockPool, Item
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.prefixes import SharedPrefills
 from decoder_service.scheduler.sequence import Sequence, WaitReason
 from shared.model.paging import PAGE_TOKENS, pages_for
 
@@ -47,7 +41,6 @@ class SchedulerLimits(Struct, frozen=True, kw_only=True):
 class StepOutput(Struct, frozen=True):
     """What a step yielded for the sequences that still want it."""
 
-    prompt_scores: list[tuple[Sequence, PromptScores]]
     samples: list[tuple[Sequence, Sample]]
 
 
@@ -59,8 +52,9 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self._limits = limits
+        self._prefills = SharedPrefills(across_requests=limits.prefix_cache)
         self._admission = Admission(
-            limits.sequences, PagePool(limits.kv_pages), blocks, events or Events()
+            limits.sequences, PagePool(limits.kv_pages), blocks, self._prefills, events or Events()
         )
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
         self._step = 0
@@ -127,9 +121,9 @@ class Scheduler:
             return None
 
         self._step += 1
-        opens = [_open(sequence) for sequence, _ in chosen if not sequence.opened_length]
+        opens = [_open(sequence) for sequence in chosen if not sequence.opened_length]
         items: dict[Item, None] = {}
-        chunks = [self._chunk(sequence, count, items) for sequence, count in chosen]
+        chunks = [self._chunk(sequence, count, items) for sequence, count in chosen.items()]
         plan = Plan(
             self._step,
             tuple(admission.closes),
@@ -142,26 +136,26 @@ class Scheduler:
         )
         admission.closes.clear()
         admission.drops.clear()
-        self._in_flight.append((plan, [sequence for sequence, _ in chosen]))
+        self._in_flight.append((plan, list(chosen)))
         return plan
 
     def complete(self, result: StepResult) -> StepOutput:
         """Takes in the result of the oldest step in flight."""
         plan, sequences = self._in_flight.popleft()
         assert result.step == plan.step, f"step {result.step} returned before {plan.step}"
-        scores = {scored.slot: scored for scored in result.prompt_scores}
+        scores = {scored.slot: scored.scores for scored in result.prompt_scores}
         samples = iter(result.samples)
-        progress, publishes = StepOutput([], []), self._limits.prefix_cache
+        progress, publishes = StepOutput([]), self._limits.prefix_cache
         for sequence, chunk in zip(sequences, plan.chunks, strict=True):
             sequence.in_flight -= 1
             sequence.pending -= chunk.samples
             sample = next(samples) if chunk.samples else None
+            if sequence.sheet is not None:
+                sequence.sheet.add(scores.get(chunk.slot, ()))
             if not sequence.finished:
                 sequence.computed = chunk.start + chunk.count
-                if chunk.slot in scores:
-                    progress.prompt_scores.append((sequence, scores[chunk.slot]))
                 if sample is not None:
-                    sequence.tokens.append(sample.token)
+                    sequence.append(sample.token)
                     sequence.crashes = 0
                     progress.samples.append((sequence, sample))
                 # Asked here too, since a call for each sequence would cost more than the work.
@@ -184,7 +178,7 @@ class Scheduler:
             ready = sorted(ready[:share], key=lambda entry: entry[0].order)
         return ready
 
-    def _share_budget(self, chosen: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
+    def _share_budget(self, chosen: list[tuple[Sequence, int]]) -> dict[Sequence, int]:
         """Each gets one token, so that no stream stalls, and the rest goes out in order.
 
         One run that cannot be cut may overdraw the budget. Any other then waits for a later step.
@@ -193,21 +187,33 @@ class Scheduler:
         most = self._limits.mixed_prefill_tokens
         if most is not None and any(n == 1 and s.planned >= s.prompt_length for s, n in chosen):
             spare = min(spare, max(most, len(chosen)))
-        shares = []
+        shares = {}
         for sequence, count in chosen:
             if count > 1:
                 count = sequence.uncut(min(count, 1 + max(spare, 0)))
                 if count > 1 and spare < 0:
                     continue
                 spare -= count - 1
-            shares.append((sequence, count))
+            shares[sequence] = count
+        if self._prefills.followers:
+            self._add_followers(shares, spare)
         return shares
 
+    def _add_followers(self, shares: dict[Sequence, int], spare: int) -> None:
+        """What the budget leaves goes to those whose shared pages this very step fills."""
+        if spare < 0 or any(s.crashes >= CRASHES_BEFORE_ISOLATION for s in self.running):
+            spare = 0
+        for follower in self._prefills.resume(shares):
+            count = follower.uncut(min(follower.computable(), spare))
+            if 0 < count <= spare:
+                shares[follower] = count
+                spare -= count
+
     def _chunk(self, sequence: Sequence, count: int, items: dict[Item, None]) -> Chunk:
-        start, known = sequence.planned, len(sequence.tokens)
+        start, known = sequence.planned, sequence.length
         end = start + count
         samples = end == known + sequence.pending
-        token = sequence.tokens[start] if sequence.opened_length <= start < known else None
+        token = sequence.output[start - known] if sequence.opened_length <= start < known else None
 
         new_pages: tuple[int, ...] = ()
         if sequence.pages_sent < len(sequence.pages):
@@ -227,17 +233,20 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         while (index := sequence.pages_published) < sequence.computed // PAGE_TOKENS:
-            self.pages.publish(sequence.pages[index], sequence.page_key(index))
+            key = sequence.page_key(index)
+            self.pages.publish(sequence.pages[index], key)
+            if sequence.sheet is not None:
+                self.pages.scores.store(key, index, sequence.sheet)
             sequence.pages_published += 1
 
 
 def _open(sequence: Sequence) -> NewSequence:
-    sequence.opened_length = len(sequence.tokens)
+    sequence.opened_length, sampler = sequence.length, sequence.sampler
     return NewSequence(
         sequence.slot,
-        tuple(sequence.tokens),
-        sequence.prompt_length,
-        sequence.sampler,
+        sequence.token_ids(0, sequence.length),
+        sequence.given_length,
+        sampler if sequence.open_sheet else replace(sampler, prompt_logprobs=None),
         tuple((run.position, run.end) for run in sequence.whole_runs()),
         sequence.rotary,
         sequence.rotary_shift,

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from hashlib import blake2b
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from decoder_service.plan import EmbeddingRows, SamplerSpec
 from decoder_service.scheduler.blocks import Item
-from decoder_service.scheduler.pages import PagePool
+from decoder_service.scheduler.scores import ScoreSheet
 from shared.model.paging import PAGE_TOKENS
 
 
@@ -55,13 +56,13 @@ class Placement(Struct, frozen=True):
 class Sequence:
     """The scheduler counts positions, and has no phases:
 
-        0 ........ computed ....... planned ........ len(tokens) + pending
+        0 ........ computed ....... planned ........ length + pending
           in KV          in flight         wanted
 
     A prefix hit starts the first two above zero, and a preemption sets them back.
     """
 
-    tokens: list[int]
+    prompt: tuple[int, ...]  # a request's choices share it
     max_length: int  # of prompt and answer together
     sampler: SamplerSpec = field(default_factory=SamplerSpec)
     media: tuple[Placement, ...] = ()
@@ -69,8 +70,13 @@ class Sequence:
     rotary_shift: int = 0
     priority: int = 0
     salt: bytes = b""
+    output: list[int] = field(default_factory=list)  # an answer to score is there from the start
+    prompt_keys: list[bytes] = field(default_factory=list)  # of its full pages; shared too
 
+    length: int = field(init=False)  # of prompt and output
     prompt_length: int = field(init=False)
+    given_length: int = field(init=False)  # `length` before any token was sampled
+    sheet: ScoreSheet | None = field(init=False)
     order: tuple[int, int] = (0, 0)  # priority, then arrival
     cached_tokens: int = 0  # the prefix hit that its first token was computed from
     crashes: int = 0  # of the pipeline with this sequence in flight, since its last new token
@@ -82,6 +88,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     held_items: dict[Item, int] = field(default_factory=dict)  # until this position is computed
     runs: deque[tuple[PlaceholderRange, Item]] = field(default_factory=deque)  # not wholly planned
+    leader: "Sequence | None" = None  # while it waits for that one to fill the pages they share
 
     computed: int = 0
     planned: int = 0
@@ -92,24 +99,54 @@ class Sequence:
     opened_length: int = 0  # the tokens that `Open` gave the ranks; 0 before its first chunk
     pages_sent: int = 0
     pages_published: int = 0
-    _page_keys: list[bytes] = field(default_factory=list)
+    _later_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt_length = len(self.prompt)
+        self.length = self.given_length = self.prompt_length + len(self.output)
+        self.sheet = self._blank_sheet()
+        self._hash_pages(self.prompt_keys, self.prompt_length // PAGE_TOKENS)
+        self._hash_pages(self._later_keys, self.length // PAGE_TOKENS)
+
+    def fork(self, sampler: SamplerSpec, max_length: int, output: Iterable[int] = ()) -> "Sequence":
+        """Another choice of the same request."""
+        shared = self.media, self.rotary, self.rotary_shift, self.priority, self.salt
+        return Sequence(self.prompt, max_length, sampler, *shared, [*output], self.prompt_keys)
+
+    @property
+    def open_sheet(self) -> ScoreSheet | None:
+        """Its sheet, until the first token. By then all scores are in."""
+        return None if self.generated else self.sheet
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.given_length
+
+    def append(self, token: int) -> None:
+        self.output.append(token)
+        self.length += 1
+
+    def token_ids(self, start: int, end: int) -> tuple[int, ...]:
+        if end <= (split := self.prompt_length):
+            return self.prompt[start:end]
+        return (*self.prompt[start:], *self.output[max(start - split, 0) : end - split])
 
     def reset(self) -> None:
         """Forgets its place in the engine. Its tokens stay, so it can be admitted again."""
         self.slot = -1
         self.pages = []
         self.runs.clear()
+        self.leader = None
         self.releasing = False
         self.computed = self.planned = self.pending = self.in_flight = 0
         self.opened_length = self.pages_sent = self.pages_published = 0
+        if not self.generated:
+            self.sheet = self._blank_sheet()
 
     def computable(self) -> int:
         """How many positions could be planned now."""
-        wanted = len(self.tokens) + self.pending
-        if self.releasing or wanted >= self.max_length:
+        wanted = self.length + self.pending
+        if self.releasing or self.leader or wanted >= self.max_length:
             return 0
         room = len(self.pages) * PAGE_TOKENS
         if not self.runs and wanted <= room:  # as for nearly every stream, at half the cost
@@ -132,11 +169,18 @@ class Sequence:
                 return (run.position if run.position > self.planned else run.end) - self.planned
         return count
 
+    def uncut_pages(self, count: int) -> int:
+        """The most pages, up to `count`, whose end cuts no run."""
+        for run in reversed(self.whole_runs()) if count else ():
+            if run.position < count * PAGE_TOKENS < run.end:
+                count = run.position // PAGE_TOKENS
+        return count
+
     def needs_page(self) -> bool:
         return (
             self.planned == len(self.pages) * PAGE_TOKENS
             and not self.releasing
-            and self.planned < len(self.tokens) + self.pending < self.max_length
+            and self.planned < self.length + self.pending < self.max_length
         )
 
     def take_rows(self, start: int, end: int) -> list[tuple[EmbeddingRows, Item]]:
@@ -155,29 +199,31 @@ class Sequence:
         return taken
 
     def page_key(self, index: int) -> bytes:
-        """A hash of all that a full page's KV depends on: the salt, and every input up to its end.
+        """A hash of all that a full page's KV depends on: the salt, and all inputs to its end."""
+        if (later := index - len(self.prompt_keys)) < 0:
+            return self.prompt_keys[index]
+        self._hash_pages(self._later_keys, index + 1)
+        return self._later_keys[later]
 
-        Embedding rows all have the same token id, so an item's key enters at its first row.
-        """
-        keys = self._page_keys
-        while len(keys) <= index:
-            start = len(keys) * PAGE_TOKENS
-            digest = blake2b(keys[-1] if keys else blake2b(self.salt).digest(), digest_size=16)
-            digest.update(array("i", self.tokens[start : start + PAGE_TOKENS]))
+    def page_keys(self) -> list[bytes]:
+        """Of all the pages that its tokens fill."""
+        self._hash_pages(self._later_keys, self.length // PAGE_TOKENS)
+        return self.prompt_keys + self._later_keys
+
+    def _hash_pages(self, keys: list[bytes], count: int) -> None:
+        """Embedding rows all have the same token id, so an item's key enters at its first row."""
+        done = len(self.prompt_keys) + len(self._later_keys)
+        key = (self._later_keys or self.prompt_keys or [blake2b(self.salt).digest()])[-1]
+        for start in range(done * PAGE_TOKENS, count * PAGE_TOKENS, PAGE_TOKENS):
+            digest = blake2b(key, digest_size=16)
+            digest.update(array("i", self.token_ids(start, start + PAGE_TOKENS)))
             for placement in self.media:
                 offset = placement.runs[0].position - start
                 if 0 <= offset < PAGE_TOKENS:
                     digest.update(bytes([offset]) + placement.key)
-            keys.append(digest.digest())
-        return keys[index]
+            keys.append(key := digest.digest())
 
-    def prefix_hit(self, pool: PagePool) -> list[int]:
-        """The published pages that it can start from."""
-        if self.sampler.prompt_logprobs is not None and len(self.tokens) == self.prompt_length:
-            return []  # every prompt position must yield its logits
-        most = (len(self.tokens) - 1) // PAGE_TOKENS  # the last position must
-        pages = pool.find(map(self.page_key, range(most)))
-        for run in reversed(self.whole_runs()) if pages else ():
-            if run.position < len(pages) * PAGE_TOKENS < run.end:
-                del pages[run.position // PAGE_TOKENS :]
-        return pages
+    def _blank_sheet(self) -> ScoreSheet | None:
+        if (alternatives := self.sampler.prompt_logprobs) is None:
+            return None
+        return ScoreSheet(range(self.sampler.scored_from, self.given_length), alternatives)

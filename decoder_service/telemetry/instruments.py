@@ -101,7 +101,7 @@ class Instruments:
             return
         for reason in generation.finish_reasons.values():
             self._choices.labels(reason).inc()
-        longest = max(len(s.tokens) - s.prompt_length for s in generation.sequences)
+        longest = max(sequence.generated for sequence in generation.sequences)
         if outcome == OK and longest > 1:
             decoding = timeline.ended - began["decode"]
             self._per_token.labels(*labels).observe(decoding / (longest - 1))

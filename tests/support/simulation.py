@@ -32,7 +32,7 @@ def row_value(key, row):
 
 def answer_alone(sequence):
     """What a sequence must generate, worked out with no scheduler."""
-    inputs = sequence.tokens[: sequence.prompt_length]
+    inputs = list(sequence.token_ids(0, sequence.given_length))
     for placement in sequence.media:
         for run in placement.runs:
             rows = range(run.first_row, run.first_row + run.count)
@@ -145,7 +145,7 @@ def random_sequence(rng):
                 tokens += [ROW_TOKEN] * RUN_ROWS + [4] * (key % 3)
             media.append(Placement(b"%d" % key, tuple(runs)))
     return Sequence(
-        tokens,
+        tuple(tokens),
         max_length=len(tokens) + rng.randint(1, 40),
         sampler=SamplerSpec(seed=rng.randrange(3), prompt_logprobs=rng.choice([0] + [None] * 9)),
         media=tuple(media),
@@ -226,8 +226,8 @@ class Simulation:
             return
         result = self.ranks.run(self.in_flight.popleft()[0])
         for sequence, sample in self.scheduler.complete(result).samples:
-            if sample.token == END_TOKEN or len(sequence.tokens) == sequence.max_length:
-                assert sequence.tokens[sequence.prompt_length :] == answer_alone(sequence)
+            if sample.token == END_TOKEN or sequence.length == sequence.max_length:
+                assert sequence.output == answer_alone(sequence)
                 self.seen["prefix hits"] += bool(sequence.cached_tokens)
                 self.end(sequence, "answers")
 

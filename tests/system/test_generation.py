@@ -28,7 +28,8 @@ def ask(client, *parts, **sampling):
 
 def test_scoring_an_answer_returns_the_bits_that_generating_it_reported(client):
     options = {"temperature": 1.0, "seed": 1, "presence_penalty": 1.0, "ignore_eos": True}
-    generated = ask(client, max_tokens=600, logprobs=3, **options)
+    # A prompt of token ids may hold no placeholder.
+    generated = ask(client, max_tokens=600, logprobs=3, bad_words=("<image>",), **options)
     tokens = generated.prompt_token_ids + generated.token_ids
     scoring = Request(prompt_token_ids=tokens, sampling=Sampling(max_tokens=1, prompt_logprobs=3))
     [scored] = choices(client, scoring)

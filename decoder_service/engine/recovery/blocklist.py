@@ -31,5 +31,5 @@ class CrashBlocklist:
 def _identity(sequence: Sequence) -> bytes:
     """Without the seed, since a request that names none gets a new one each time."""
     sampler = replace(sequence.sampler, seed=0, choice=0, call=0, prompt_logprobs=None)
-    prompt = sequence.tokens[: sequence.prompt_length]
-    return blake3(msgspec.msgpack.encode((prompt, sequence.media, sequence.salt, sampler))).digest()
+    facts = sequence.prompt, sequence.media, sequence.salt, sampler
+    return blake3(msgspec.msgpack.encode(facts)).digest()

@@ -167,9 +167,10 @@ class Sampler:
     ) -> None:
         state, size = self.slots.states[chunk.slot], len(self._processed)
         most = self._alternatives(state.spec.prompt_logprobs)
+        first = max(chunk.start + 1, state.spec.scored_from)  # a row scores the token after it
         end = min(chunk.start + chunk.count + 1, state.sequence.prompt_length)
         parts = []
-        for position in range(chunk.start + 1, end, size):  # a row scores the token after it
+        for position in range(first, end, size):
             targets = self._tokens[chunk.slot, position : min(position + size, end)]
             vectors = np.full((2, len(targets)), most, np.int32)
             vectors[0] = np.arange(len(targets)) + (first_row + position - 1 - chunk.start)
@@ -178,7 +179,7 @@ class Sampler:
             self._ops.score(logits(picked), targets, alternatives, out)
             parts.append(self._device.download(out))
         if parts:
-            pending.prompts.append((chunk.slot, chunk.start + 1, most, parts))
+            pending.prompts.append((chunk.slot, first, most, parts))
 
     def _alternatives(self, asked: int | None) -> int:
         return -1 if asked is None else min(asked, self._vocab_size)

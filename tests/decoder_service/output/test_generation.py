@@ -13,7 +13,7 @@ BYTES = SimpleNamespace(control_ids=frozenset(), token_bytes=lambda token: bytes
 
 def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=None):
     """A generation that has been given the bytes of `text` as its tokens."""
-    sequence = Sequence([0], max_length=1 + max_tokens)
+    sequence = Sequence((0,), max_length=1 + max_tokens)
     options = OutputOptions(
         max_tokens=max_tokens,
         eos_tokens=frozenset(),
@@ -25,7 +25,7 @@ def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=
     )
     generation = Generation([sequence], [], options, BYTES, max_unread, "digest")
     for count, token in enumerate(text.encode(), 1):
-        sequence.tokens.append(token)
+        sequence.append(token)
         if generation.add_sample(sequence, Sample(0, token, score)):
             break
         if count % flush_every == 0:

@@ -64,8 +64,8 @@ def test_control_tokens_show_by_default_only_where_they_are_doctags(processor, f
         request = Request(prompt="a", sampling=Sampling(max_tokens=1, **options))
         [generation] = prepare(processor, request)
         [sequence] = generation.sequences
-        sequence.tokens.append(processor.tokenizer.control_id(token))
-        generation.add_sample(sequence, Sample(0, sequence.tokens[-1]))
+        sequence.append(processor.tokenizer.control_id(token))
+        generation.add_sample(sequence, Sample(0, sequence.output[-1]))
         return asyncio.run(generation.next_reply()).text
 
     described = folder / "tokenizer.json"

@@ -23,7 +23,7 @@ class Rig:
         if picture is not None:
             media = (Placement(b"%d" % picture, (PlaceholderRange(text, 0, rows),)),)
             tokens += [ROW_TOKEN] * rows
-        sequence = Sequence([*tokens, 3], len(tokens) + 1 + answer, media=media, **options)
+        sequence = Sequence((*tokens, 3), len(tokens) + 1 + answer, media=media, **options)
         self.scheduler.add(sequence)
         return sequence
 
@@ -35,7 +35,7 @@ class Rig:
     def complete(self, plan):
         progress = self.scheduler.complete(self.ranks.run(plan))
         for sequence, _ in progress.samples:
-            if len(sequence.tokens) == sequence.max_length:
+            if sequence.length == sequence.max_length:
                 self.scheduler.remove(sequence)
         return progress
 
@@ -168,9 +168,9 @@ def test_a_preempted_sequence_keeps_its_pages_and_its_token_while_a_step_is_in_f
     assert rig.scheduler.plan() is None
     assert backlog.pages and rig.scheduler.preemptions == 1
     rig.complete(in_flight)
-    assert not backlog.pages and len(backlog.tokens) == backlog.prompt_length + 1
+    assert not backlog.pages and backlog.generated == 1
     rig.drain()
-    assert backlog.tokens[backlog.prompt_length :] == answer_alone(backlog)
+    assert backlog.output == answer_alone(backlog)
 
 
 def test_a_step_is_planned_before_its_input_is_known_and_a_stop_discards_its_token():
@@ -181,7 +181,7 @@ def test_a_step_is_planned_before_its_input_is_known_and_a_stop_discards_its_tok
     rig.complete(first)
     rig.scheduler.remove(sequence)
     assert rig.complete(second).samples == []
-    assert len(sequence.tokens) == 6
+    assert sequence.length == 6
 
 
 def test_running_sequences_are_spread_over_the_stages():

@@ -45,10 +45,14 @@ def test_the_simulation_catches_pages_freed_in_flight_and_prints_its_seed(monkey
 
 
 def test_the_simulation_catches_a_prefix_key_that_leaves_out_the_media(monkeypatch):
-    def text_only_key(sequence, index):
-        return repr(sequence.tokens[: 16 * (index + 1)]).encode()
+    hash_pages = Sequence._hash_pages
 
-    monkeypatch.setattr(Sequence, "page_key", text_only_key)
+    def hash_text(sequence, keys, count):
+        media, sequence.media = sequence.media, ()
+        hash_pages(sequence, keys, count)
+        sequence.media = media
+
+    monkeypatch.setattr(Sequence, "_hash_pages", hash_text)
     with pytest.raises(AssertionError):
         simulate(range(100))
 

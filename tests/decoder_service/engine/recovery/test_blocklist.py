@@ -7,12 +7,12 @@ from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequ
 
 def sequence(tokens=(1, 2), key=b"a", salt=b"", **sampler):
     media = (Placement(key, (PlaceholderRange(0, 0, 1),)),)
-    return Sequence([*tokens], 9, SamplerSpec(**sampler), media, salt=salt)
+    return Sequence(tuple(tokens), 9, SamplerSpec(**sampler), media, salt=salt)
 
 
 def test_a_retry_is_recognised_with_any_seed_and_no_other_request_is():
     blocklist, fatal = CrashBlocklist(), sequence(seed=1, choice=1)
-    fatal.tokens.append(3)
+    fatal.append(3)
     blocklist.add(fatal)
     assert sequence(seed=2) in blocklist
     others = sequence((1, 3)), sequence(key=b"b"), sequence(salt=b"x"), sequence(top_k=2)
