@@ -12,6 +12,8 @@ from tests.support.servers import wait_for
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 def data_url(data):
@@ -56,6 +58,16 @@ def events(text):
     *lines, last = text.removesuffix("\n\n").split("\n\n")
     assert last == "data: [DONE]"
     return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def named_events(text):
+    """The events of a Responses or Messages stream, each of which is named after its type."""
+    found = []
+    for lines in text.removesuffix("\n\n").split("\n\n"):
+        name, data = lines.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found
 
 
 def open_requests(client):

@@ -19,8 +19,6 @@ from splitserve.protocol.dialect.parts import (
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import Document, Image, Message, ToolCall
 
-STATELESS = "the server stores nothing, so send the earlier items themselves in input"
-
 # In an item or a part. docs/dialects.md publishes the table.
 HARMLESS_IN_ITEMS = (
     "annotations",
@@ -41,19 +39,16 @@ HARMLESS_IN_ITEMS = (
 
 def read_input(body: Fields) -> tuple[Message, ...]:
     instructions = body.take("instructions", str)
-    pieces = [Message("system", (instructions,))] if instructions else []
-    if "input" in body:
-        pieces += map(_item, content_of(body, "input"))
-    if not pieces:
+    items = list(map(_item, content_of(body, "input"))) if "input" in body else []
+    if not items:
         raise InvalidRequestError("input is missing or empty; send a string or a list of items.")
-    return join_turns(pieces, ("assistant",))
+    system = [Message("system", (instructions,))] if instructions else []
+    return join_turns(system + items, ("assistant",))
 
 
 def _item(item: str | Fields) -> Message:
     if isinstance(item, str):
         return Message("user", (item,))
-    if not any(name in item for name in ("role", "call_id", "summary", "content")):
-        item.refuse("id", STATELESS)  # a reference, whose type is optional
     piece = _ITEMS[item.one_of("type", _ITEMS, "message")](item)
     item.finish(HARMLESS_IN_ITEMS)
     return piece

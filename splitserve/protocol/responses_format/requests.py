@@ -23,7 +23,7 @@ from splitserve.protocol.dialect.tools import (
 )
 from splitserve.protocol.openai_format.requests import HARMLESS
 from splitserve.protocol.records import ReasoningEffort, Request, Tool
-from splitserve.protocol.responses_format.items import STATELESS, read_input
+from splitserve.protocol.responses_format.items import read_input
 from splitserve.protocol.strict_json import read_object
 
 # Beside those of chat completions. docs/dialects.md publishes the tables.
@@ -41,7 +41,7 @@ HARMLESS_IN_FUNCTIONS = ("defer_loading", "output_schema")
 def parse_response(body: Body, ignore_tools: bool = False) -> Call:
     fields = Fields(read_object(body, "The body"))
     for name in ("previous_response_id", "conversation", "prompt"):
-        fields.refuse(name, STATELESS)
+        fields.refuse(name, "the server stores nothing, so send the whole conversation as input")
     request = conversation(read_input(fields), fields)
     demand = read_openai_demand(fields, lambda whole, _: whole)
     request = with_tools(request, fields, _tool, demand, ignore_tools)

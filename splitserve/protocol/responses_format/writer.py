@@ -48,7 +48,8 @@ class ResponseWriter(SectionWriter):
         details = error_body(error, self._request_id)["error"]
         flat = {name: details[name] for name in ("code", "message", "param")}
         code = _FAILURE_CODES.get(error.http_status, "server_error")
-        self._close(cut_off=True)
+        if self._open:
+            self._open.status = "incomplete"
         failed = self._response("failed", error={"code": code, "message": error_text(error)})
         return [
             {"type": "error", "sequence_number": next(self._numbers), **flat, "error": details},
@@ -77,7 +78,7 @@ class ResponseWriter(SectionWriter):
     def _closed(self, section: Section) -> list[Json]:
         done, item = f"{_EVENT_NAMES[section.kind]}.done", self._item(section)
         if section.kind == "call":
-            events = [self._about(section, done, name=item["name"], arguments=item["arguments"])]
+            events = [self._about(section, done, arguments=item["arguments"])]
         else:
             [part] = item["content"]
             shown = {name: part[name] for name in ("text", "logprobs") if name in part}

@@ -4,18 +4,15 @@ import asyncio
 import random
 import socket
 import threading
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 
 import grpc
-import httpx
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from decoder_service.api import serving
 from decoder_service.api.media_urls import MediaFetcher
 from decoder_service.api.request_reader import RequestReader
-from decoder_service.async_engine import AsyncEngine
 from splitserve import (
     AsyncClient,
     InvalidRequestError,
@@ -29,19 +26,9 @@ from splitserve.settings import DecoderSettings
 from splitserve.v1.admin_pb2 import StopProfileRequest
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from tests.support.calls import CHAT, chat_body, refusal
+from tests.support.edges import edges
 from tests.support.file_hosts import file_host
 from tests.support.pictures import picture
-
-
-@asynccontextmanager
-async def edges(http_port=0, **flags):
-    settings = DecoderSettings(grpc_port=0, http_port=http_port, **flags)
-    engine = AsyncEngine(settings)
-    async with (
-        serving(engine, settings) as (address, url),
-        httpx.AsyncClient(base_url=url, trust_env=False) as http,
-    ):
-        yield engine, address, http
 
 
 def test_a_starting_server_is_alive_but_not_ready_in_both_protocols():

@@ -11,7 +11,7 @@ import pytest
 from splitserve import Client
 from tests.support.calls import make_certificate, wait_until_nothing_is_held
 from tests.support.file_hosts import file_host
-from tests.support.servers import start
+from tests.support.servers import serve, start
 
 STRICT_FLAGS = """
     --served-model-name=first --served-model-name=org/second
@@ -41,6 +41,13 @@ def node_project():
     folder = Path(__file__).with_name("node")
     assert (folder / "node_modules").exists(), f"run `npm ci` in {folder}"
     return folder
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """A published model that calls tools, for the `ci` and `long` tiers."""
+    with serve("ibm-granite/granite-4.0-350m", "--max-model-len=4096") as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from splitserve import AuthenticationError, Client, PermissionDeniedError, UnavailableError
-from tests.support.calls import CHAT, COMPLETIONS, chat_body, refusal
+from tests.support.calls import CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat_body, refusal
 
 
 def send(strict, method, path, key):
@@ -24,6 +24,8 @@ def channel_to(service, strict):
 @pytest.mark.parametrize("key", [None, "wrong-secret"])
 def test_every_call_needs_a_key(strict, key):
     routes = [("POST", CHAT), ("POST", COMPLETIONS), ("POST", "/tokenize"), ("GET", "/v1/models")]
+    counting = (f"{RESPONSES}/input_tokens", f"{MESSAGES}/count_tokens")
+    routes += [("POST", path) for path in (RESPONSES, MESSAGES, *counting)]
     for method, path in routes:
         assert "--api-key" in refusal(send(strict, method, path, key), 401)
     with Client(strict.decoder.grpc_address, api_key=key, ca_file=strict.ca_file) as client:
