@@ -1,7 +1,58 @@
-"""The size of a KV page, which the scheduler allocates by and the kernels are built for."""
+"""The units of the cache, which the scheduler allocates by and the kernels are built for."""
+
+from bisect import bisect_right
+
+from msgspec import Struct
 
 PAGE_TOKENS = 16
+STATE_TOKENS = 256  # a recurrent state is saved at the multiples of this
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class SlidingCache(Struct, frozen=True):
+    """A cache of which a sequence needs only the latest *units*: a window's KV, or a state.
+
+    A state's unit is updated in place, so once its last position is computed it is a saved state.
+    """
+
+    unit_tokens: int  # a multiple of PAGE_TOKENS
+    unit_pages: int
+    lookback: int  # how many positions before its own a row depends on
+    recurrent: bool = False  # a unit cannot be read in the step in which another writes it
+
+    def first_unit(self, position: int) -> int:
+        """The first that the rows from `position` on need."""
+        return max(position - self.lookback, 0) // self.unit_tokens
+
+    def units_for(self, tokens: int) -> int:
+        return -(-tokens // self.unit_tokens)
+
+    def most_units(self, rows: int) -> int:
+        """That so many consecutive rows need."""
+        return self.units_for(self.lookback + rows - 1) + 1
+
+
+class Paging(Struct, frozen=True):
+    """What a sequence takes from the pool: a page for each 16 tokens, and its sliding caches."""
+
+    sliding: tuple[SlidingCache, ...] = ()
+    lookahead: int = 0  # those reach so far past the computed positions, for the steps in flight
+
+    def pages_to_keep(self, tokens: int) -> int:
+        """With all that slides out of use."""
+        return pages_for(tokens) + sum(c.unit_pages * c.units_for(tokens) for c in self.sliding)
+
+    def pages_to_run(self, tokens: int) -> int:
+        """The most that a sequence of so many tokens holds at once."""
+        return pages_for(tokens) + sum(
+            cache.unit_pages * min(cache.units_for(tokens), cache.most_units(self.lookahead))
+            for cache in self.sliding
+        )
+
+    def longest(self, pages: int) -> int:
+        """The most tokens that a sequence can have in a pool of `pages`."""
+        lengths = range(PAGE_TOKENS, (pages + 1) * PAGE_TOKENS, PAGE_TOKENS)
+        return bisect_right(lengths, pages, key=self.pages_to_run) * PAGE_TOKENS
