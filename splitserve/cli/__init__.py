@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from splitserve.cli import ask, batch, bench, profile, services, sleep, status, verify
+from splitserve.cli import ask, batch, bench, chat, profile, services, sleep, status, verify
 from splitserve.protocol.errors import SplitserveError
 from splitserve.protocol.terminal import one_line
 
@@ -18,7 +18,7 @@ _VARIABLES = "Each flag is also a variable: --log-level is SPLITSERVE_LOG_LEVEL.
 for service in (services.serve, services.encoder, services.decoder):
     app.command(epilog=_VARIABLES)(service)
 for command in (
-    *(ask.ask, batch.batch, status.status, sleep.sleep, sleep.wake),
+    *(ask.ask, chat.chat, batch.batch, status.status, sleep.sleep, sleep.wake),
     *(profile.profile, verify.verify, bench.bench),
 ):
     app.command()(command)

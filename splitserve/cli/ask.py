@@ -36,9 +36,21 @@ if TYPE_CHECKING:
 
 MAX_PAGES = 1024  # in one question; more than any context holds
 MAX_PIPED_CHARACTERS = 2**24  # likewise
+CUT_OFF = "The answer was cut off by --max-tokens or by the end of the context."
 _POLL_S = 0.5
 _PAGE = re.compile(r"(.+)#page=([0-9]+)")
+_POSITION = re.compile(r"media item ([0-9]+) \(.*?\)")
 
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="FILE...", help="Pictures, video, audio and PDFs; `a.pdf#page=3` is one page."
+    ),
+]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[int | None, typer.Option(min=1, help="The longest answer.")]
+Temperature = Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")]
 Dpi = Annotated[int, typer.Option(min=1, max=2400, help="The resolution to draw PDF pages at.")]
 DetailOption = Annotated[
     Detail, typer.Option(help="`low` is the model's cheapest look at a picture.")
@@ -50,16 +62,11 @@ def ask(
     question: Annotated[
         str | None, typer.Argument(metavar="QUESTION", help="Piped text goes in front of it.")
     ] = None,
-    files: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="FILE...", help="Pictures, video, audio and PDFs; `a.pdf#page=3` is one page."
-        ),
-    ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
+    files: Files = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0,
+    seed: Seed = None,
     detail: DetailOption = "auto",
     dpi: Dpi = DEFAULT_DPI,
     model: Model = None,
@@ -73,7 +80,7 @@ def ask(
     target = Target(server, api_key, tls, ca_file)
     settings = own_server(target, model, flags)
     text, files = _text_and_files(question, files or [])
-    named = [each for file in files for each in _read(file, dpi, detail)]
+    named = [each for file in files for each in read_file(file, dpi, detail)]
     turn = Message("user", (*(media for _, media in named), text))
     request = Request(
         messages=(turn,) if system is None else (Message("system", (system,)), turn),
@@ -84,10 +91,10 @@ def ask(
     with running(target, settings) as target, target.client() as client:
         replies = client.generate(request)
         try:
-            with _showing_encodes(client, names) if names else Progress("Reading the question"):
+            with showing_progress(client, names):
                 first = next(replies)
         except InvalidRequestError as error:
-            raise InvalidRequestError(_with_file_name(str(error), names)) from None
+            raise InvalidRequestError(with_file_name(str(error), names)) from None
         _print(itertools.chain([first], replies))
 
 
@@ -142,7 +149,7 @@ def _names_a_file(question: str) -> bool:
     return is_file or (len(name.split()) == 1 and kind_by_name(name) is not None)
 
 
-def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
+def read_file(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
     """Each item that an argument stands for, with its name."""
     from splitserve.client import load_media
     from splitserve.client.documents import LocalFile, kind_of, page_id
@@ -172,13 +179,13 @@ def _read(file: str, dpi: int, detail: Detail) -> list[tuple[str, Media]]:
 
 
 @contextmanager
-def _showing_encodes(client: "Client", names: list[str]) -> Iterator[None]:
+def showing_progress(client: "Client", names: list[str]) -> Iterator[None]:
     """A reply comes only with a token, so until then the server's status tells how far it is."""
-    reading = f"Reading {_few(names)}"
+    reading = f"Reading {few(names) or 'the question'}"
     over = threading.Event()
 
     def follow() -> None:
-        while not over.wait(_POLL_S):
+        while names and not over.wait(_POLL_S):
             with suppress(SplitserveError):  # the request itself will report it
                 left = sum(encoder.pending_pieces for encoder in client.status(timeout=2).encoders)
                 progress.update(f"{reading}; pieces left to encode: {left}" if left else reading)
@@ -193,13 +200,17 @@ def _showing_encodes(client: "Client", names: list[str]) -> Iterator[None]:
             follower.join()
 
 
-def _with_file_name(message: str, names: list[str]) -> str:
-    """The server knows an item by its position only."""
-    position = r"media item ([0-9]+) \(.*?\)"
-    return re.sub(position, lambda found: names[int(found[1]) - 1], message, count=1)
+def item_at_fault(message: str) -> int | None:
+    """The index of the media item that an error names. The server knows only its position."""
+    found = _POSITION.search(message)
+    return int(found[1]) - 1 if found else None
 
 
-def _few(names: list[str]) -> str:
+def with_file_name(message: str, names: list[str]) -> str:
+    return _POSITION.sub(lambda found: names[int(found[1]) - 1], message, count=1)
+
+
+def few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
 
 
@@ -216,4 +227,4 @@ def _print(replies: Iterator[Reply]) -> None:
     finally:
         print(flush=True)
     if cut_off:
-        note("The answer was cut off by --max-tokens or by the end of the context.")
+        note(CUT_OFF)
