@@ -100,7 +100,8 @@ class SectionWriter(Writer):
         fields: Json = {"seed": self._first.seed, **self._origin}
         if self._call.token_ids:
             fields["prompt_token_ids"] = self._first.prompt_token_ids
-            fields["token_ids"] = tuple(self._token_ids)
+            if self._token_ids:  # an SDK would keep the first event's empty list
+                fields["token_ids"] = self._token_ids
         if self._digests:
             fields["digests"] = msgspec.to_builtins(self._digests)
         return fields

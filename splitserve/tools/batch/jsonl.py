@@ -20,7 +20,10 @@ _TRIVIAL: dict[str, dict[str, Any]] = {
     _CHAT: {"messages": [{"role": "user", "content": "a"}]},
     _COMPLETION: {"prompt": "a"},
 }
-_RELATIVE = {"top_logprobs", "continue_final_message", "best_of"}  # valid or not by a line's fields
+_RELATIVE = {  # valid or not by a line's fields
+    *("top_logprobs", "continue_final_message", "best_of"),
+    *("tools", "tool_choice", "functions", "function_call"),
+}
 _PADDING = " \t\n\ufeff\x1a\xa0"  # joined files have a BOM inside; DOS tools end with Ctrl-Z
 
 _Line = tuple[int, BatchItem, tuple[str, dict[str, Any]] | InvalidRequestError]
