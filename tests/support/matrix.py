@@ -11,6 +11,8 @@ from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
 
 PROMPTS = 34
+RESCORED = (0, 1, 3, 6, 17)  # with no picture, one and two
+WITH_LOGPROBS = ("logprobs", "logprobs and penalty")
 ANSWER_TOKENS = 10
 CONTEXT = 256
 WORDS = "the a cat dog river stone green red runs sleeps over under why and tell me of".split()  # noqa: SIM905
@@ -74,11 +76,18 @@ def variants(request, greedy, seed):
     if seed % 4 == 1:
         grammar = StructuredOutputs(regex="( [a-z]{1,5}[0-9])+")
         options["grammar"] = {"structured_outputs": grammar, "temperature": 1.0, "seed": seed}
+        options["scored prompt"] = {"prompt_logprobs": seed % 3}
         options["choices"] = {"n": 3, "temperature": 1.0, "top_k": 40, "seed": seed}
     return {
         name: replace(request, sampling=replace(request.sampling, **changes))
         for name, changes in options.items()
     }
+
+
+def rescoring(request, answers):
+    return replace(
+        request, score_token_ids=tuple(each.token_ids for each in answers), return_digests=False
+    )
 
 
 async def _choices(engine, request):
@@ -95,13 +104,20 @@ class Matrix:
         asyncio.run(self._answer_alone(requests))
 
     async def _answer_alone(self, requests):
-        async with running_engine(self.model, **self.settings | ALONE) as engine:
+        one_slot = {"max_num_seqs": 1}  # so that not even choices share a prefill
+        async with running_engine(self.model, **self.settings | ALONE | one_slot) as engine:
             for index, request in enumerate(requests):
                 greedy = await answer(engine, request)
                 for name, variant in variants(request, greedy, seed=index).items():
-                    self.requests[index, name] = variant
                     choices = [greedy] if name == "greedy" else await _choices(engine, variant)
-                    self.alone[index, name], self.choices[index, name] = choices[0], choices
+                    self._keep((index, name), variant, choices)
+                if index in RESCORED:
+                    answers = [self.alone[index, name] for name in WITH_LOGPROBS]
+                    again = rescoring(self.requests[index, "logprobs"], answers)
+                    self._keep((index, "rescoring"), again, await _choices(engine, again))
+
+    def _keep(self, key, request, choices):
+        self.requests[key], self.alone[key], self.choices[key] = request, choices[0], choices
 
     def check(self, configuration):
         asyncio.run(self._check(configuration))

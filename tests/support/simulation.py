@@ -9,8 +9,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import chain
 
-from decoder_service.plan import Sample, SamplerSpec, StepResult
+from msgspec.structs import replace
+
+from decoder_service.plan import PromptScores, Sample, SamplerSpec, Score, StepResult
 from decoder_service.scheduler.blocks import BlockPool
+from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence
 from shared.model.paging import PAGE_TOKENS, pages_for
@@ -22,17 +25,23 @@ END_TOKEN = 1
 VOCABULARY = 40
 
 
-def next_token(kv, seed):
-    return 1 + hash((*kv, seed)) % VOCABULARY
+def next_token(kv, sampler):
+    return 1 + hash((*kv, sampler.seed, sampler.choice)) % VOCABULARY
+
+
+def scores_of(kv, tokens, positions, sampler):
+    top = range(sampler.prompt_logprobs or 0)
+    return [Score(kv[p - 1], tokens[p], tuple((kv[p - 1], i) for i in top)) for p in positions]
 
 
 def row_value(key, row):
     return hash((int(key), row, -1))
 
 
-def answer_alone(sequence):
-    """What a sequence must generate, worked out with no scheduler."""
-    inputs = list(sequence.token_ids(0, sequence.given_length))
+def alone(sequence):
+    """The output and the scores that a sequence must end with, worked out with no scheduler."""
+    given, sampler = sequence.token_ids(0, sequence.given_length), sequence.sampler
+    inputs = list(given)
     for placement in sequence.media:
         for run in placement.runs:
             rows = range(run.first_row, run.first_row + run.count)
@@ -41,9 +50,14 @@ def answer_alone(sequence):
     while len(inputs) < sequence.max_length and END_TOKEN not in answer:
         for value in inputs[len(kv) :]:
             kv.append(hash((*kv, value)))
-        answer.append(next_token(kv, sequence.sampler.seed))
+        answer.append(next_token(kv, sampler))
         inputs.append(answer[-1])
-    return answer
+    scored = () if sampler.prompt_logprobs is None else range(sampler.scored_from, len(given))
+    return [*given[sequence.prompt_length :], *answer], scores_of(kv, given, scored, sampler)
+
+
+def outcome(sequence):
+    return sequence.output, sequence.sheet.scores if sequence.sheet else []
 
 
 class FakeRegion:
@@ -74,7 +88,8 @@ class FakeRegion:
 class Slot:
     tokens: list
     opened: int
-    seed: int
+    prompt_length: int
+    sampler: SamplerSpec
     spans: tuple
     pages: list = field(default_factory=list)
 
@@ -91,10 +106,10 @@ class FakeRanks:
             del self.slots[slot]
         for item in plan.drops:
             del self.items[item]
-        for opened in plan.opens:
-            assert opened.slot not in self.slots
-            self.slots[opened.slot] = Slot(
-                [*opened.tokens], len(opened.tokens), opened.sampler.seed, opened.spans
+        for new in plan.opens:
+            assert new.slot not in self.slots
+            self.slots[new.slot] = Slot(
+                [*new.tokens], len(new.tokens), new.prompt_length, new.sampler, new.spans
             )
         for load in plan.loads:
             rows = self.items.setdefault(load.item, [])
@@ -102,10 +117,21 @@ class FakeRanks:
                 block = load.blocks[row // BLOCK_ROWS]
                 assert self.region.numbers.get(block) == load.item, "block freed in flight"
                 rows.append(self.region.rows[block, row % BLOCK_ROWS])
-        samples = [self.compute(chunk) for chunk in plan.chunks]
-        return StepResult(plan.step, tuple(sample for sample in samples if sample))
+        samples, scores = [], []
+        for chunk in plan.chunks:
+            slot, kv = self.slots[chunk.slot], self.compute(chunk)
+            first = max(chunk.start + 1, slot.sampler.scored_from)
+            scored = range(first, min(len(kv) + 1, slot.prompt_length))
+            if scored and slot.sampler.prompt_logprobs is not None:
+                found = scores_of(kv, slot.tokens, scored, slot.sampler)
+                scores.append(PromptScores(chunk.slot, first, tuple(found)))
+            if chunk.samples:
+                slot.tokens.append(next_token(kv, slot.sampler))
+                samples.append(Sample(chunk.slot, slot.tokens[-1]))
+        return StepResult(plan.step, tuple(samples), tuple(scores))
 
     def compute(self, chunk):
+        """Returns the KV up to the chunk's end."""
         slot = self.slots[chunk.slot]
         slot.pages += chunk.new_pages
         end = chunk.start + chunk.count
@@ -124,19 +150,19 @@ class FakeRanks:
         for position, value in inputs.items():
             kv.append(hash((*kv, value)))
             self.kv[cells[position]] = kv[-1]
-        if not chunk.samples:
-            return None
-        slot.tokens.append(next_token(kv, slot.seed))
-        return Sample(chunk.slot, slot.tokens[-1])
+        return kv
 
 
-def random_sequence(rng):
-    """Made of few distinct parts, so that prefixes and items are often shared."""
-    tokens, media = [], []
+def random_sequence(rng, form):
+    """Made of few distinct parts, so that prefixes and items are often shared.
+
+    Those of one `form` differ at most in their pictures and in where they end.
+    """
+    tokens, media, parts = [], [], random.Random(form)
     for _ in range(rng.randint(1, 3)):
-        tokens += [rng.choice((2, 3))] * rng.choice((1, 5, 16, 20))
-        if rng.random() < 0.4:
-            key = rng.randrange(6)
+        tokens += [parts.choice((2, 3))] * parts.choice((1, 5, 16, 20, 32))
+        if parts.random() < 0.4:
+            key = parts.randrange(3) + rng.choice((0, 3))
             runs = []
             for piece in range(1 + key % 3):  # keys 0 and 3 look alike in the prompt, and so on
                 runs.append(
@@ -144,25 +170,58 @@ def random_sequence(rng):
                 )
                 tokens += [ROW_TOKEN] * RUN_ROWS + [4] * (key % 3)
             media.append(Placement(b"%d" % key, tuple(runs)))
+    alternatives = rng.choice((0, 1, 2, None, None, None, None))
     return Sequence(
         tuple(tokens),
         max_length=len(tokens) + rng.randint(1, 40),
-        sampler=SamplerSpec(seed=rng.randrange(3), prompt_logprobs=rng.choice([0] + [None] * 9)),
+        sampler=SamplerSpec(seed=rng.randrange(3), prompt_logprobs=alternatives),
         media=tuple(media),
-        priority=rng.choice((0, 0, 0, -1, 1)),
+        priority=rng.choice((0, 0, -1, 1)),
         salt=rng.choice((b"", b"", b"tenant")),
     )
 
 
+def random_request(rng, form):
+    """One choice, several, or several answers to score, which may begin alike."""
+    first = random_sequence(rng, form)
+    choices = [replace(first.sampler, choice=n, prompt_logprobs=None) for n in range(1, 4)]
+    del choices[rng.choice((0, 0, 1, 3)) :]
+    if rng.random() < 0.8:
+        return [first, *(first.fork(sampler, first.max_length) for sampler in choices)]
+    scorer = SamplerSpec(prompt_logprobs=rng.randrange(2), scored_from=first.length)
+    answers = [[2] * rng.choice((0, 11, 27)) + [rng.choice((ROW_TOKEN, 3))] * 2 for _ in range(3)]
+    return [first.fork(scorer, first.length + len(answer) + 1, answer) for answer in answers]
+
+
+class SharingCounts(Events):
+    def __init__(self, seen):
+        self.seen, self.followers = seen, []
+
+    def admitted(self, sequence):
+        self.followers = [s for s in (*self.followers, sequence) if s.leader]
+        scored = sequence.open_sheet and sequence.planned >= sequence.sheet.positions.start
+        if sequence.leader:
+            self.seen["scores from a leader" if scored else "followers"] += 1
+        elif scored:
+            self.seen["scores from a cache"] += 1
+
+    def preempted(self, sequence):
+        self.seen["leaders preempted"] += any(s.leader is sequence for s in self.followers)
+
+    def finished(self, sequence):
+        self.seen["leaders cancelled"] += any(s.leader is sequence for s in self.followers)
+
+
 class Simulation:
-    def __init__(self, seed, requests=25):
+    def __init__(self, seed, requests=13):
         self.rng = rng = random.Random(seed)
-        self.arrivals = deque(random_sequence(rng) for _ in range(requests))
+        self.arrivals = deque(random_request(rng, seed + rng.randrange(4)) for _ in range(requests))
+        sequences = list(chain.from_iterable(self.arrivals))
         roominess = rng.choice((1, 1, 2, 6))  # 1: each pool fits exactly the largest request
-        pages = roominess * max(pages_for(s.max_length - 1) for s in self.arrivals)
+        pages = roominess * max(pages_for(s.max_length - 1) for s in sequences)
         blocks = roominess * max(
             sum(-(-rows // BLOCK_ROWS) for rows in {p.key: p.rows for p in s.media}.values())
-            for s in self.arrivals
+            for s in sequences
         )
         stages = rng.randint(1, 3)
         self.depth = rng.choice((1, stages + 1, stages + 1))
@@ -176,15 +235,17 @@ class Simulation:
         )
         self.region = FakeRegion()
         self.ranks = FakeRanks(self.region)
-        self.scheduler = Scheduler(self.limits, BlockPool(blocks, BLOCK_ROWS, self.region))
+        self.seen = Counter()
+        pool = BlockPool(blocks, BLOCK_ROWS, self.region)
+        self.scheduler = Scheduler(self.limits, pool, SharingCounts(self.seen))
         self.in_flight = deque()
         self.live = []
-        self.seen = Counter()
 
     def run(self):
         """Returns counts of what happened, for the caller to check that the run was eventful."""
         work = {self.arrive: 6, self.plan: 40, self.complete: 40, self.encode: 10, self.unlock: 1}
         faults = {self.cancel: 0.3, self.fail_encode: 0.3, self.stick_writer: 0.5, self.crash: 0.1}
+        faults[self.strike_leader] = 1
         # The faults cease after a while, or a lucky one could end a deadlock.
         for event in chain(self.events(work | faults, 1_000), self.events(work, 50_000)):
             event()
@@ -197,6 +258,7 @@ class Simulation:
         scheduler = self.scheduler
         assert scheduler.pages.held == scheduler.blocks.held == scheduler.blocks.quarantined == 0
         assert not self.ranks.slots and not self.ranks.items, "the ranks were left holding state"
+        assert not scheduler._prefills._leaders and not scheduler._prefills.followers
         self.seen["preemptions"] = scheduler.preemptions
         return self.seen
 
@@ -205,11 +267,12 @@ class Simulation:
             yield from self.rng.choices(list(weights), list(weights.values()), k=100)
 
     def arrive(self):
-        if self.arrivals:
-            self.live.append(self.arrivals.popleft())
-            self.scheduler.add(self.live[-1])
+        for sequence in self.arrivals.popleft() if self.arrivals else ():
+            self.live.append(sequence)
+            self.scheduler.add(sequence)
 
     def plan(self):
+        followers = [s for s in self.scheduler.running if s.leader]
         if len(self.in_flight) == self.depth or (plan := self.scheduler.plan()) is None:
             return False
         by_slot = {s.slot: s for s in self.scheduler.running}
@@ -217,6 +280,7 @@ class Simulation:
         if overdraft > 0:
             assert overdraft < RUN_ROWS and any(by_slot[c.slot].whole_runs() for c in plan.chunks)
             self.seen["overdrafts"] += 1
+        self.seen["joins"] += any(s.in_flight for s in followers)
         touched = [(by_slot[c.slot], list(by_slot[c.slot].pages)) for c in plan.chunks]
         self.in_flight.append((plan, touched))
         return True
@@ -227,7 +291,7 @@ class Simulation:
         result = self.ranks.run(self.in_flight.popleft()[0])
         for sequence, sample in self.scheduler.complete(result).samples:
             if sample.token == END_TOKEN or sequence.length == sequence.max_length:
-                assert sequence.output == answer_alone(sequence)
+                assert outcome(sequence) == alone(sequence)
                 self.seen["prefix hits"] += bool(sequence.cached_tokens)
                 self.end(sequence, "answers")
 
@@ -260,6 +324,14 @@ class Simulation:
         if self.live:
             self.end(self.rng.choice(self.live), "cancels")
 
+    def strike_leader(self):
+        """Chance alone seldom cancels or preempts one while others wait for it."""
+        if leaders := [s.leader for s in self.live if s.leader and not s.leader.finished]:
+            if self.rng.random() < 0.5:
+                self.end(self.rng.choice(leaders), "cancels")
+            else:
+                self.scheduler._admission.preempt(self.rng.choice(leaders))
+
     def crash(self):
         for sequence in self.scheduler.reset():
             sequence.crashes += self.rng.randint(1, 2)
@@ -285,6 +357,7 @@ class Simulation:
             {b for s in running for item in s.held_items for b in item.blocks}
         )
         assert blocks.total - blocks.free == len(self.region.numbers)
+        assert all(s.leader.slot >= 0 and s.leader.order < s.order for s in running if s.leader)
         for _, touched in self.in_flight:
             for sequence, its_pages in touched:
                 assert sequence.pages[: len(its_pages)] == its_pages, "page freed in flight"

@@ -1,56 +1,10 @@
 import pytest
 
 from decoder_service.plan import SamplerSpec
-from decoder_service.scheduler.blocks import BlockPool
-from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits, TooLargeError
-from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence, WaitReason
-from tests.support.simulation import BLOCK_ROWS, ROW_TOKEN, FakeRanks, FakeRegion, answer_alone
-
-
-class Rig:
-    def __init__(self, *, blocks=8, step_tokens=64, sequences=8, kv_pages=32, **limits):
-        self.region = FakeRegion()
-        self.ranks = FakeRanks(self.region)
-        self.blocks = BlockPool(blocks, BLOCK_ROWS, self.region)
-        limits = SchedulerLimits(
-            step_tokens=step_tokens, sequences=sequences, kv_pages=kv_pages, **limits
-        )
-        self.scheduler = Scheduler(limits, self.blocks)
-
-    def add(self, text=4, picture=None, rows=16, answer=8, token=2, **options):
-        """A sequence of `text` tokens, then a picture's rows, then one more token."""
-        tokens, media = [token] * text, ()
-        if picture is not None:
-            media = (Placement(b"%d" % picture, (PlaceholderRange(text, 0, rows),)),)
-            tokens += [ROW_TOKEN] * rows
-        sequence = Sequence((*tokens, 3), len(tokens) + 1 + answer, media=media, **options)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def encode(self, rows=None):
-        for item in list(self.blocks.encoding.values()):
-            self.region.write(item, range(rows or item.rows))
-            self.blocks.landed(item, rows or item.rows)
-
-    def complete(self, plan):
-        progress = self.scheduler.complete(self.ranks.run(plan))
-        for sequence, _ in progress.samples:
-            if sequence.length == sequence.max_length:
-                self.scheduler.remove(sequence)
-        return progress
-
-    def step(self):
-        if plan := self.scheduler.plan():
-            self.complete(plan)
-        return plan
-
-    def drain(self):
-        while self.step() or self.blocks.encoding:
-            self.encode()
-
-
-def spans(plan):
-    return [(chunk.start, chunk.count) for chunk in plan.chunks]
+from decoder_service.scheduler.scheduler import TooLargeError
+from decoder_service.scheduler.sequence import WaitReason
+from tests.support.scheduler_rig import Rig, spans
+from tests.support.simulation import alone, outcome
 
 
 def test_a_long_prompt_is_chunked_and_a_later_stream_still_gets_a_token_each_step():
@@ -170,7 +124,7 @@ def test_a_preempted_sequence_keeps_its_pages_and_its_token_while_a_step_is_in_f
     rig.complete(in_flight)
     assert not backlog.pages and backlog.generated == 1
     rig.drain()
-    assert backlog.output == answer_alone(backlog)
+    assert outcome(backlog) == alone(backlog)
 
 
 def test_a_step_is_planned_before_its_input_is_known_and_a_stop_discards_its_token():

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from decoder_service.scheduler.admission import Admission
+from decoder_service.scheduler.prefixes import SharedPrefills
 from decoder_service.scheduler.sequence import Sequence
 from tests.support.simulation import Simulation
 
@@ -11,10 +12,16 @@ EVENTS = [
     "cancels",
     "crashes",
     "failed encodes",
+    "followers",
+    "joins",
+    "leaders cancelled",
+    "leaders preempted",
     "overdrafts",
     "preemptions",
     "prefix hits",
     "quarantines",
+    "scores from a cache",
+    "scores from a leader",
     "shared items",
 ]
 
@@ -61,6 +68,27 @@ def test_the_simulation_catches_a_chunk_that_cuts_a_span(monkeypatch):
     monkeypatch.setattr(Sequence, "uncut", lambda _, count: count)
     with pytest.raises(AssertionError, match="a span was cut"):
         simulate(range(20))
+
+
+def test_the_simulation_catches_a_follower_that_starts_before_its_pages_are_filled(monkeypatch):
+    resume = SharedPrefills.resume
+    monkeypatch.setattr(
+        SharedPrefills, "resume", lambda self, shares: resume(self, dict.fromkeys(shares, 999))
+    )
+    with pytest.raises((AssertionError, KeyError)):  # it reads stale KV, or none
+        simulate(range(20))
+
+
+def test_the_simulation_catches_a_follower_that_outlives_its_leader(monkeypatch):
+    monkeypatch.setattr(Admission, "_release", Admission._release_one)
+    with pytest.raises(AssertionError):
+        simulate(range(20))
+
+
+def test_the_simulation_catches_scores_from_a_leader_that_has_others(monkeypatch):
+    monkeypatch.setattr(SharedPrefills, "_may_follow", lambda _, s, other, n: other.order < s.order)
+    with pytest.raises(AssertionError):
+        simulate(range(50))
 
 
 def test_the_simulation_catches_a_scheduler_that_never_preempts(monkeypatch):

@@ -3,7 +3,15 @@ import re
 import pytest
 
 from tests.support.engines import REAL_MODEL, bits, encoder_service
-from tests.support.matrix import CONFIGURATIONS, PROMPTS, Matrix, name_of, prompts
+from tests.support.matrix import (
+    CONFIGURATIONS,
+    PROMPTS,
+    RESCORED,
+    WITH_LOGPROBS,
+    Matrix,
+    name_of,
+    prompts,
+)
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -56,6 +64,13 @@ def test_logprobs_change_what_is_reported_and_not_the_tokens(matrix):
         assert [(entry.rank, len(entry.top)) for entry in scored.logprobs] == [(1, 2)] * len(
             plain.token_ids
         )
+
+
+def test_rescoring_reports_what_generating_did(matrix):
+    for index in RESCORED:
+        generated = [matrix.alone[index, name].logprobs for name in WITH_LOGPROBS]
+        assert [choice.logprobs for choice in matrix.choices[index, "rescoring"]] == generated
+    assert matrix.alone[0, "rescoring"].logprobs != matrix.alone[6, "rescoring"].logprobs
 
 
 def test_min_tokens_holds_off_a_stop_id_that_greedy_chooses_early(matrix):

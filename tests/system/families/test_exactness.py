@@ -1,14 +1,16 @@
-"""Each family gives the same bits in a crowd as alone: in small chunks, preempted, from cache."""
+"""Each family gives the same bits in a crowd as alone: chunked, preempted, cached, rescored."""
 
 import asyncio
 import functools
 
 import pytest
+from msgspec.structs import replace
 
+from splitserve import join_replies
 from tests.support.engines import answer, bits
 from tests.support.families import FAMILIES
 from tests.support.family_engines import both_services, request_of
-from tests.support.matrix import ALONE, name_of
+from tests.support.matrix import ALONE, name_of, rescoring
 from tests.support.media_cases import Case, File
 
 # Any two prompts fit together, and no two answers do.
@@ -37,7 +39,8 @@ def alone(family):
                 prompt = (await answer(engine, request_of(case, max_tokens=1))).prompt_token_ids
                 assert len(prompt) < CONTEXT // 2
                 length = CONTEXT * 5 // 8 - len(prompt)
-                requests.append(request_of(case, max_tokens=length, temperature=1.0, seed=seed))
+                options = {"max_tokens": length, "temperature": 1.0, "seed": seed, "logprobs": 1}
+                requests.append(request_of(case, **options))
             return requests, [await answer(engine, request) for request in requests]
 
     return asyncio.run(ask())
@@ -59,9 +62,20 @@ def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement):
         async with both_services(family, max_model_len=CONTEXT, **CROWDED, **placement) as engine:
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
             again = [await answer(engine, request) for request in requests[-2:]]
-            return crowd, again, engine.status()
+            rescored = await asyncio.gather(*(rescore(engine, request) for request in requests))
+            return crowd, again, rescored, engine.status()
 
-    crowd, again, status = asyncio.run(ask())
+    async def rescore(engine, request):
+        """Another's answer leads, so its own is scored on shared pages, which no cache held."""
+        index = requests.index(request)
+        own = expected[index]
+        other = replace(own, token_ids=expected[index - 1].token_ids[:5])
+        cold = replace(rescoring(request, [other, own]), cache_salt="rescoring")
+        return join_replies([reply async for reply in engine.generate(cold, "test")])
+
+    crowd, again, rescored, status = asyncio.run(ask())
+    assert [own.logprobs for _, own in rescored] == [reply.logprobs for reply in expected]
+    assert rescored[1][0].logprobs != expected[0].logprobs[:5]  # its tokens, behind other media
     assert list(map(bits, crowd + again)) == list(map(bits, expected + expected[-2:]))
     assert status.preemptions > 0
     assert again[-1].usage.cached_tokens > 0
