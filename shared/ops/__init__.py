@@ -11,8 +11,9 @@ from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from shared.ops.reference import ReferenceOps
+from shared.ops.routing import Routing
 
-__all__ = ["AttentionMetadata", "KVCache", "Ops", "Weight", "backends", "load_ops"]
+__all__ = ["AttentionMetadata", "KVCache", "Ops", "Routing", "Weight", "backends", "load_ops"]
 
 log = logging.getLogger(__name__)
 

@@ -6,26 +6,30 @@ What all backends promise:
   of a buffer is as good as a buffer. Results go into `out`, which the caller owns.
 - A *dtype* is that of weights and KV cache. A backend may round the inputs of a matrix product
   to it. Sums are float32.
-- An *operand* is a matrix that only `linear` reads. It may be kept in `operand_dtype`, as the `out`
-  of `norm`, `linear` and `attention`.
+- An *operand* is a matrix that only products read. It may be kept in `operand_dtype`, as the `out`
+  of `norm`, `attention` or a product.
 - A result's bits depend on its own row alone: not on the other rows, the other columns of a
   weight, the other heads, or the number of threads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shared.model.activations import Activation
+from shared.ops.routing import Routing
 from shared.ops.sampling.interface import SamplerOps
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A linear layer, laid out as the backend that packed it likes."""
+    """A linear layer, laid out as the backend that packed it likes.
+
+    Or several of one shape, which are experts: then `data[expert]` is laid out so.
+    """
 
     data: Tensor
     bias: Tensor | None
@@ -119,6 +123,44 @@ class Ops(ABC):
         """out = activation(x @ weight.T + bias) + residual.
 
         The residual comes last, as one float32 addition, and may be `out`. `x` may not.
+        """
+
+    @abstractmethod
+    def pack_experts(
+        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
+    ) -> Weight:
+        """Copy each expert's [out, in] for `grouped_linear`. With `ups`, `weights` are gates."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+        """Fill `routing` with the experts of each row's largest `logits` [rows, experts].
+
+        A tie goes to the lower id, and NaN counts as infinity. The weights are from the softmax
+        over all experts, or with `renormalize` over the chosen ones.
+        """
+
+    @abstractmethod
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation | None = None,
+    ) -> None:
+        """out[pair] = what `linear` gives with the pair's expert, bit for bit.
+
+        `x` has a row for each pair, or one for each row of the step, which its pairs share. The
+        weights of an expert that has no pair are not read.
+        """
+
+    @abstractmethod
+    def weighted_sum(
+        self, x: Tensor, weights: Tensor, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        """out[row] = the sum of weights[row, i] * x[row * n + i], for i from 0 to n - 1 in turn.
+
+        The residual comes last, and may be `out`.
         """
 
     @abstractmethod

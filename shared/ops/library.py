@@ -26,6 +26,8 @@ class Op(enum.IntEnum):
     TRUNCATE = 9
     DRAW = 10
     SCORE = 11
+    ROUTE = 12
+    WEIGHTED_SUM = 13
 
 
 def encode(op: Op, *fields: float) -> bytes:
@@ -63,5 +65,5 @@ class Library:
             raise MemoryError("The kernels could not allocate their scratch memory.")
         if status == _BAD_INDEX:
             raise IndexError(
-                "A row names a slot, position, page, token or KV head that is not there."
+                "A row names a slot, position, page, token, KV head or pair that is not there."
             )

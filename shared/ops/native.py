@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from shared.ops.forms import checked, dense, head_count
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library, Op, encode
 from shared.ops.memory import Arena, untouched
+from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
 
 _PANEL = 16
@@ -41,6 +43,16 @@ def _dtype_code(dtype: torch.dtype) -> int:
 def _weight(weight: Weight) -> tuple[Field, ...]:
     sizes = weight.out_features, weight.in_features
     return weight.data, weight.bias, _dtype_code(weight.data.dtype), *sizes, weight.gated
+
+
+def _groups(routing: Routing, experts: int) -> tuple[Field, ...]:
+    routing.check(torch.device("cpu"), experts)
+    return routing.order, routing.counts, experts
+
+
+def _packed_shape(columns: int, depth: int, gated: bool) -> tuple[int, int, int]:
+    panels = -(-columns // _PANEL) * (1 + gated)
+    return panels + -panels % 4, depth + depth % 2, _PANEL
 
 
 def _cache(cache: KVCache) -> tuple[Field, ...]:
@@ -116,19 +128,30 @@ class NativeOps(Ops):
 
     def _pack(self, matrices: list[Tensor], biases: list[Tensor | None]) -> Weight:
         (columns, depth), dtype, gated = matrices[0].shape, matrices[0].dtype, len(matrices) == 2
-        sources = [_checked(m.contiguous(), dtype, columns, depth) for m in matrices]
-        panels = -(-columns // _PANEL) * len(matrices)
-        panels += -panels % 4
-        packed_bias = None
+        data, packed_bias = self._arena.zeros(_packed_shape(columns, depth, gated), dtype), None
         if any(bias is not None for bias in biases):
-            padded = torch.zeros(len(biases), panels * _PANEL // len(biases))
+            padded = torch.zeros(len(biases), len(data) * _PANEL // len(biases))
             for row, bias in zip(padded, biases, strict=True):
                 row[:columns] = 0 if bias is None else bias.detach()
             packed_bias = padded.unflatten(1, (-1, _PANEL)).transpose(0, 1).contiguous()
-        data = self._arena.zeros((panels, depth + depth % 2, _PANEL), dtype)
         weight = Weight(data, packed_bias, columns, depth, gated)
-        self._call(Op.PACK, *_weight(weight), sources[0], sources[-1])
+        self._fill(weight, matrices)
         return weight
+
+    def pack_experts(
+        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
+    ) -> Weight:
+        (columns, depth), dtype, gated = weights[0].shape, weights[0].dtype, ups is not None
+        data = self._arena.zeros((len(weights), *_packed_shape(columns, depth, gated)), dtype)
+        weight = Weight(data, None, columns, depth, gated)
+        for own, *matrices in zip(data, weights, *([] if ups is None else [ups]), strict=True):
+            self._fill(replace(weight, data=own), matrices)
+        return weight
+
+    def _fill(self, weight: Weight, matrices: list[Tensor]) -> None:
+        form = weight.data.dtype, weight.out_features, weight.in_features
+        sources = [_checked(matrix.contiguous(), *form) for matrix in matrices]
+        self._call(Op.PACK, *_weight(weight), sources[0], sources[-1])
 
     def linear(
         self,
@@ -142,6 +165,33 @@ class NativeOps(Ops):
         results = *_matrix(out, count, columns), *_matrix(residual, count, columns)
         inputs = _matrix(x, count, weight.in_features)
         self._call(Op.LINEAR, count, *inputs, *results, *_weight(weight), _ACTIVATIONS[activation])
+
+    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+        (count, chosen), experts = routing.experts.shape, logits.shape[1]
+        results = routing.experts, routing.weights, *_groups(routing, experts)
+        self._call(Op.ROUTE, count, chosen, *_matrix(logits, count, experts), *results, renormalize)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation | None = None,
+    ) -> None:
+        pairs, columns, sharing = len(routing.order), weight.out_features, routing.sharing(x)
+        inputs = _matrix(x, pairs // sharing, weight.in_features)
+        results = *_matrix(out, pairs, columns), *_matrix(None, pairs, columns)
+        product = *inputs, *results, *_weight(weight), _ACTIVATIONS[activation]
+        self._call(Op.LINEAR, pairs, *product, *_groups(routing, len(weight.data)), sharing)
+
+    def weighted_sum(
+        self, x: Tensor, weights: Tensor, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        (count, terms), width = weights.shape, x.shape[1]
+        inputs = *_matrix(x, count * terms, width), *_matrix(weights, count, terms)
+        results = *_matrix(out, count, width), *_matrix(residual, count, width)
+        self._call(Op.WEIGHTED_SUM, count, terms, width, *inputs, *results)
 
     def embed(
         self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float

@@ -4,9 +4,11 @@ torch picks its order of summation by shape and thread count, and computes the t
 with other code than its body. So all here runs row by row, on one thread, on padded copies.
 """
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch.nn import functional
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
+from shared.ops.routing import Routing
 from shared.ops.sampling.reference import ReferenceSamplerOps
 
 _BLOCK = 64  # a multiple of every unrolled vector loop in torch and its BLAS
@@ -92,6 +95,45 @@ class ReferenceOps(Ops):
             y = _ACTIVATIONS[activation](sums[0])
             y = (y * sums[1] if weight.gated else y)[: weight.out_features]
             out[i] = y if residual is None else y + residual[i]
+
+    def pack_experts(
+        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
+    ) -> Weight:
+        experts = zip(*([weights] if ups is None else [weights, ups]), strict=True)
+        data = torch.stack([torch.stack(list(map(_padded, matrices))) for matrices in experts])
+        return Weight(data, None, weights[0].shape[0], weights[0].shape[1], gated=ups is not None)
+
+    @_one_thread()
+    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+        for i, row in enumerate(logits):
+            ranked = row.where(~row.isnan(), torch.inf).argsort(descending=True, stable=True)
+            chosen = ranked[: routing.experts.shape[1]].sort().values
+            routing.experts[i] = chosen
+            routing.weights[i] = row[chosen].softmax(0) if renormalize else row.softmax(0)[chosen]
+        experts = routing.experts.flatten()
+        routing.order.copy_(experts.argsort(stable=True))
+        routing.counts.copy_(experts.bincount(minlength=len(routing.counts)))
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation | None = None,
+    ) -> None:
+        for expert, pairs in enumerate(routing.order.split(routing.counts.tolist())):
+            if len(pairs):
+                own, result = replace(weight, data=weight.data[expert]), out[pairs]
+                self.linear(x[pairs // (len(out) // len(x))], own, result, None, activation)
+                out[pairs] = result
+
+    def weighted_sum(
+        self, x: Tensor, weights: Tensor, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        terms = x.unflatten(0, weights.shape) * weights[:, :, None]
+        y = functools.reduce(torch.add, terms.unbind(1))
+        out.copy_(y if residual is None else y + residual)
 
     def embed(
         self, table: Tensor, tokens: Tensor, rows: AttentionMetadata, out: Tensor, scale: float

@@ -22,6 +22,7 @@ enum {
 enum op {
     PACK, LINEAR, NORM, ROPE, WRITE_KV, ATTENTION, EMBED, ROPE_ANGLES, // the model
     ADJUST, TRUNCATE, DRAW, SCORE,                                     // the sampler
+    ROUTE, WEIGHTED_SUM,                                               // experts
 };
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
 enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU };
@@ -59,11 +60,34 @@ struct pack {
     const char *source, *up_source; // [columns][depth]
 };
 
+// The pairs of a routing, by expert.
+struct groups {
+    int32_t *order, *counts;
+    i64 experts;
+};
+
+// With `groups` it is `grouped_linear`: the rows are pairs, and the experts' weights lie end to end.
 struct linear {
     i64 count;
     struct matrix x, out, residual;
     struct weight weight;
     i64 activation;
+    struct groups groups; // or zeros
+    i64 sharing;          // pairs to a row of `x`
+};
+
+struct route {
+    i64 count, chosen;
+    struct matrix logits;
+    int32_t *experts;
+    float *weights;
+    struct groups groups;
+    i64 renormalize;
+};
+
+struct weighted_sum {
+    i64 count, terms, width;
+    struct matrix x, weights, out, residual;
 };
 
 struct norm {
@@ -167,6 +191,8 @@ struct call {
     union {
         struct pack pack;
         struct linear linear;
+        struct route route;
+        struct weighted_sum weighted_sum;
         struct norm norm;
         struct rope rope;
         struct write_kv write_kv;

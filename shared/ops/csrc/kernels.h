@@ -9,6 +9,7 @@
 #include "tile.h"
 #include "rowwise.h"
 #include "linear.h"
+#include "experts.h"
 #include "cache.h"
 #include "attention.h"
 #include "inputs.h"
@@ -19,10 +20,14 @@ enum status RUN(const struct call *call, int threads) {
     const struct norm *norm = &call->norm;
     const struct rope *rope = &call->rope;
     const struct rope_angles *angles = &call->rope_angles;
+    const struct weighted_sum *sum = &call->weighted_sum;
     const struct logits *logits = &call->draw.logits; // each of the sampler's calls begins so
     switch ((enum op)call->op) {
     case PACK: return pack(&call->pack, threads);
     case LINEAR: return linear(&call->linear, threads);
+    case ROUTE: return route(&call->route, threads);
+    case WEIGHTED_SUM:
+        return for_rows(weighted_sum_row, sum, sum->count, sum->terms * sum->width, threads);
     case WRITE_KV: return write_kv(&call->write_kv, threads);
     case ATTENTION: return attention(&call->attention, threads);
     case EMBED: return embed(&call->embed, threads);

@@ -1,4 +1,5 @@
 // Linear layers. A task is a block of rows times a strip of panels, over the whole depth.
+// Experts' rows come in groups, each with a weight of its own. A plain layer's are one group.
 #pragma once
 
 enum {
@@ -60,20 +61,54 @@ static enum status pack(const struct pack *call, int threads) {
 
 struct linear_job {
     const struct linear *call;
-    i64 strips, block_rows;
+    i64 strips, most_rows; // of a block, before it is rounded up to whole tiles
     i64 terms;  // of each sum: the depth, or half of it in pairs
     i64 stride; // of a thread's copy of a block
     atomic_bool *out_of_memory;
 };
 
+// Consecutive places in the order of the groups, all in one of them.
+struct block {
+    i64 group, first, rows;
+};
+
+INLINE i64 group_rows(const struct linear *call, i64 group) {
+    return call->groups.order ? call->groups.counts[group] : call->count;
+}
+
+INLINE i64 row_at(const struct linear *call, i64 place) {
+    return call->groups.order ? call->groups.order[place] : place;
+}
+
+// A group of that many rows is cut into blocks of this height, but for the last.
+INLINE i64 block_height(const struct linear_job *job, i64 rows) {
+    return ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, job->most_rows)), TILE_ROWS);
+}
+
+INLINE i64 block_count(const struct linear_job *job, i64 rows) {
+    return rows <= job->most_rows ? rows > 0 : CEIL_DIV(rows, block_height(job, rows));
+}
+
+static struct block find_block(const struct linear_job *job, i64 index) {
+    for (i64 group = 0, first = 0;; group++) {
+        const i64 rows = group_rows(job->call, group), blocks = block_count(job, rows);
+        if (index < blocks) {
+            const i64 height = block_height(job, rows), before = index * height;
+            return (struct block){group, first + before, MIN(height, rows - before)};
+        }
+        index -= blocks, first += rows;
+    }
+}
+
 // Each thread works from a copy of its rows, in the form that it multiplies.
-static void copy_block(const struct linear_job *job, i64 first, i64 rows, float *block) {
-    i64 depth = job->call->weight.depth;
-    for (i64 i = 0; i < rows; i++) {
-        const float *x = row_of(job->call->x, first + i);
-        float *copy = block + i * job->stride;
+static void copy_block(const struct linear_job *job, struct block block, float *copy) {
+    const struct linear *call = job->call;
+    const i64 depth = call->weight.depth;
+    for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
+        const i64 row = row_at(call, block.first + i);
+        const float *x = row_of(call->x, call->sharing > 1 ? row / call->sharing : row);
 #ifdef MULTIPLIES_PAIRS
-        if (stored_as(&job->call->weight) == BF16_PAIRS) {
+        if (stored_as(&call->weight) == BF16_PAIRS) {
             for (i64 k = 0; k < depth; k += 2 * LANES)
                 store(copy + k / 2, round_to_pairs(load_some(x + k, depth - k, 0),
                                                    load_some(x + k + LANES, depth - k - LANES, 0)));
@@ -112,7 +147,7 @@ multiply_strip(enum dtype dtype, int rows, const struct tile *tile, i64 terms, f
 }
 
 // Bias, activation, gate and residual, for a tile's sums [rows][STRIP].
-static void finish_strip(const struct linear *call, i64 first_row, int rows, i64 strip,
+static void finish_strip(const struct linear *call, i64 first_place, int rows, i64 strip,
                          const float *sums) {
     const bool gated = call->weight.gated;
     const enum activation activation = call->activation;
@@ -120,9 +155,9 @@ static void finish_strip(const struct linear *call, i64 first_row, int rows, i64
     const i64 first = strip * STRIP >> gated;
     const i64 width = MIN(STRIP >> gated, call->weight.columns - first);
     for (int i = 0; i < rows; i++, sums += STRIP) {
-        float *out = row_of(call->out, first_row + i) + first;
-        const float *residual =
-            call->residual.data ? row_of(call->residual, first_row + i) + first : NULL;
+        const i64 row = row_at(call, first_place + i);
+        float *out = row_of(call->out, row) + first;
+        const float *residual = call->residual.data ? row_of(call->residual, row) + first : NULL;
         for (i64 j = 0; j < width; j += LANES) {
             i64 at = gated ? j + (j & -PANEL) : j;
             vec y =
@@ -138,21 +173,22 @@ static void finish_strip(const struct linear *call, i64 first_row, int rows, i64
 static void linear_tasks(const void *argument, struct tasks *tasks) {
     const struct linear_job *job = argument;
     const struct weight *weight = &job->call->weight;
-    const i64 bytes = panel_bytes(weight);
-    float *block = scratch(job->block_rows * job->stride * sizeof(float));
-    if (!block) {
+    const i64 bytes = panel_bytes(weight), whole = ROUND_UP(panel_count(weight), 4) * bytes;
+    const i64 most_rows = ROUND_UP(MIN(job->most_rows, job->call->count), TILE_ROWS);
+    float *copy = scratch(most_rows * job->stride * sizeof(float));
+    if (!copy) {
         *job->out_of_memory = true;
         return;
     }
     i64 copied = -1;
+    struct block block = {0};
     FOR_TASKS(task, tasks) {
-        i64 first = task / job->strips * job->block_rows, strip = task % job->strips;
-        i64 rows = MIN(job->block_rows, job->call->count - first);
-        if (copied != first) copy_block(job, copied = first, rows, block);
+        const i64 index = task / job->strips, strip = task % job->strips;
+        if (copied != index) copy_block(job, block = find_block(job, copied = index), copy);
         // One or two rows only wait for memory, and do best prefetching just ahead. More rows
         // take turns, tile by tile, at prefetching the next strip, so that memory is never idle.
-        const i64 tiles = CEIL_DIV(rows, TILE_ROWS);
-        const char *panels = weight->data + strip * STRIP_PANELS * bytes;
+        const i64 rows = block.rows, tiles = CEIL_DIV(rows, TILE_ROWS);
+        const char *panels = weight->data + block.group * whole + strip * STRIP_PANELS * bytes;
         struct tile tile = {
             .stride = job->stride,
             .panels = {panels},
@@ -163,23 +199,35 @@ static void linear_tasks(const void *argument, struct tasks *tasks) {
              row += height, tile.next[0] += STRIP_PANELS * bytes / tiles) {
             _Alignas(64) float sums[TILE_ROWS * STRIP];
             height = tile_height(rows - row);
-            tile.rows = block + row * job->stride;
+            tile.rows = copy + row * job->stride;
             multiply_strip(stored_as(weight), height, &tile, job->terms, sums);
-            finish_strip(job->call, first + row, height, strip, sums);
+            finish_strip(job->call, block.first + row, height, strip, sums);
         }
     }
 }
 
+static bool groups_fit(struct groups groups, i64 pairs) {
+    i64 total = 0;
+    for (i64 expert = 0; expert < groups.experts; total += groups.counts[expert++])
+        if (groups.counts[expert] < 0) return false;
+    for (i64 place = 0; place < pairs; place++)
+        if (groups.order[place] < 0 || groups.order[place] >= pairs) return false;
+    return total == pairs;
+}
+
 static enum status linear(const struct linear *call, int threads) {
     if (!call->count) return DONE;
+    if (call->groups.order && !groups_fit(call->groups, call->count)) return BAD_INDEX;
     atomic_bool out_of_memory = false;
     struct linear_job job = {call, .out_of_memory = &out_of_memory};
     i64 depth = call->weight.depth;
     job.strips = panel_count(&call->weight) / STRIP_PANELS;
     job.terms = stored_as(&call->weight) == BF16_PAIRS ? CEIL_DIV(depth, 2) : depth;
     job.stride = ROUND_UP(job.terms, 32) + 16; // an odd number of lines spreads over cache sets
-    i64 most = MAX(MIN_BLOCK_ROWS, BLOCK_BYTES / (job.stride * (i64)sizeof(float)));
-    job.block_rows = ROUND_UP(CEIL_DIV(call->count, CEIL_DIV(call->count, most)), TILE_ROWS);
-    parallel(linear_tasks, &job, CEIL_DIV(call->count, job.block_rows) * job.strips, threads);
+    job.most_rows = MAX(MIN_BLOCK_ROWS, BLOCK_BYTES / (job.stride * (i64)sizeof(float)));
+    i64 blocks = 0;
+    for (i64 group = 0; group < MAX(call->groups.experts, 1); group++)
+        blocks += block_count(&job, group_rows(call, group));
+    parallel(linear_tasks, &job, blocks * job.strips, threads);
     return out_of_memory ? OUT_OF_MEMORY : DONE;
 }

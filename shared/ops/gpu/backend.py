@@ -7,6 +7,7 @@ metadata.
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,9 +18,10 @@ from torch import Tensor
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
 from shared.ops.forms import checked, dense, head_count
-from shared.ops.gpu import attention, linear, rowwise, sampler, tiles
+from shared.ops.gpu import attention, experts, linear, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
+from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
 
 _MAX_HEAD_DIM = 256
@@ -75,18 +77,30 @@ class TritonOps(Ops):
         return self._pack([gate, up], [gate_bias, up_bias])
 
     def _pack(self, matrices: list[Tensor], biases: list[Tensor | None]) -> Weight:
-        (columns, depth), dtype = matrices[0].shape, matrices[0].dtype
-        shape = len(matrices), columns
-        data = torch.zeros(*shape, depth + -depth % 8, dtype=dtype, device=self.device)
-        for part, matrix in enumerate(matrices):
-            data[part, :, :depth].copy_(matrix.detach())
-        packed_bias = None
+        (columns, depth), data, packed_bias = matrices[0].shape, self._stack(matrices), None
         if any(bias is not None for bias in biases):
-            packed_bias = torch.zeros(shape, dtype=torch.float32, device=self.device)
+            packed_bias = torch.zeros(data.shape[:2], dtype=torch.float32, device=self.device)
             for part, bias in enumerate(biases):
                 if bias is not None:
                     packed_bias[part].copy_(bias.detach())
         return Weight(data, packed_bias, columns, depth, gated=len(matrices) == 2)
+
+    def pack_experts(
+        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
+    ) -> Weight:
+        each = zip(*([weights] if ups is None else [weights, ups]), strict=True)
+        data = self._stack([matrix for matrices in each for matrix in matrices])
+        columns, depth = weights[0].shape
+        return Weight(data.unflatten(0, (len(weights), -1)), None, columns, depth, ups is not None)
+
+    def _stack(self, matrices: list[Tensor]) -> Tensor:
+        """With rows that can be read 16 bytes at a time."""
+        (columns, depth), dtype = matrices[0].shape, matrices[0].dtype
+        shape = len(matrices), columns, depth + -depth % 8
+        data = torch.zeros(shape, dtype=dtype, device=self.device)
+        for part, matrix in enumerate(matrices):
+            data[part, :, :depth].copy_(matrix.detach())
+        return data
 
     def linear(
         self,
@@ -110,15 +124,64 @@ class TritonOps(Ops):
             *self._matrix(residual, count, columns),
             *self._operand(out, count, columns),
             *(count, columns),
-            DEPTH=depth,
-            PADDED_DEPTH=weight.data.shape[-1],
-            GATED=weight.gated,
-            ACTIVATION=activation or "none",
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            TERMS=tile.terms,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            **_product_constants(weight, activation, tile),
+        )
+
+    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+        (count, chosen), expert_count = routing.experts.shape, logits.shape[1]
+        routing.check(self.device, expert_count)
+        self.launch(
+            experts.route,
+            (count,),
+            *(*self._matrix(logits, count, expert_count), expert_count),
+            *(routing.experts, routing.weights),
+            CHOSEN=chosen,
+            RENORMALIZE=renormalize,
+            EXPERTS=triton.next_power_of_2(expert_count),
+            num_warps=1,
+        )
+        fields = routing.experts, count * chosen, routing.order, routing.counts
+        self.launch(experts.group, (expert_count,), *fields, BLOCK=_BLOCK)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation | None = None,
+        tile: tiles.LinearTile | None = None,  # in place of the chosen one
+    ) -> None:
+        (count, chosen), expert_count = routing.experts.shape, len(weight.data)
+        routing.check(self.device, expert_count)
+        pairs, sharing = count * chosen, routing.sharing(x)
+        dtype, columns, depth = weight.data.dtype, weight.out_features, weight.in_features
+        extras = weight.gated, False, False, activation
+        shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype, expert_count, chosen)
+        tile = tile or self.tiles.pick(shape, count, shape.plain())
+        x = _aligned(self._operand(x, pairs // sharing, depth)[0], dtype)
+        begun = min(pairs, expert_count)  # at worst, so many tiles hold only one pair
+        self.launch(
+            linear.grouped_linear,
+            (triton.cdiv(columns, tile.columns), begun + (pairs - begun) // tile.rows),
+            *(x, x.stride(0) // 8, sharing, weight.data),
+            *(routing.order, routing.counts, expert_count),
+            *(*self._operand(out, pairs, columns), columns),
+            EXPERTS=triton.next_power_of_2(expert_count),
+            **_product_constants(weight, activation, tile),
+        )
+
+    def weighted_sum(
+        self, x: Tensor, weights: Tensor, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        (count, terms), width = weights.shape, x.shape[1]
+        self.launch(
+            experts.weighted_sum,
+            (count, triton.cdiv(width, _BLOCK)),
+            *(*self._matrix(x, count * terms, width), *self._matrix(weights, count, terms)),
+            *(*self._matrix(out, count, width), *self._matrix(residual, count, width), width),
+            TERMS=terms,
+            BLOCK=_BLOCK,
         )
 
     def embed(
@@ -292,6 +355,22 @@ class TritonOps(Ops):
         table = self._checked(rows.page_table, torch.int32, *rows.page_table.shape)
         vectors = (self._checked(v, torch.int32, count) for v in (rows.slots, rows.positions))
         return cache.data, cache.kv_heads, table, table.stride(0), *vectors
+
+
+def _product_constants(
+    weight: Weight, activation: Activation | None, tile: tiles.LinearTile
+) -> dict[str, object]:
+    return {
+        "DEPTH": weight.in_features,
+        "PADDED_DEPTH": weight.data.shape[-1],
+        "GATED": weight.gated,
+        "ACTIVATION": activation or "none",
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "TERMS": tile.terms,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
 
 
 def _aligned(x: Tensor, dtype: torch.dtype) -> Tensor:

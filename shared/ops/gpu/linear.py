@@ -20,6 +20,46 @@ def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return x
 
 
+@inline
+def _tile(
+    row_starts: tl.tensor,  # [rows, 1]
+    real: tl.tensor,  # [rows, 1]: which of them may be read
+    weight: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,  # [1, columns]
+    column_count: tl.tensor,
+    DEPTH: tl.constexpr,
+    PADDED_DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> tl.tensor:
+    own = tl.minimum(columns, column_count - 1)  # what lies past the edge is computed, not stored
+    terms = tl.arange(0, TERMS)
+    inputs = row_starts + terms[None, :]
+    weights = weight + own * PADDED_DEPTH + terms[:, None]
+    to_up = column_count.to(tl.int64) * PADDED_DEPTH
+
+    y = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
+    up = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
+    for start in range(0, DEPTH, TERMS):
+        part = tl.load(inputs + start, real & (start + terms[None, :] < DEPTH), 0.0)
+        there = start + terms[:, None] < PADDED_DEPTH
+        y = tl.dot(part, tl.load(weights + start, there, 0.0), y, input_precision="ieee")
+        if GATED:
+            ups = tl.load(weights + to_up + start, there, 0.0)
+            up = tl.dot(part, ups, up, input_precision="ieee")
+
+    if bias is not None:
+        y += tl.load(bias + own)
+        if GATED:
+            up += tl.load(bias + column_count + own)
+    y = _activated(y, ACTIVATION)
+    if GATED:
+        y *= up
+    return y
+
+
 @kernel("x", "weight")
 def linear(
     x: tl.tensor,  # in the weight's dtype
@@ -45,30 +85,70 @@ def linear(
     height = tl.minimum(tl.cdiv(row_count, ROWS) - band * _BAND, _BAND)
     rows = (band * _BAND + within % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (within // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    own = tl.minimum(columns, column_count - 1)  # what lies past the edge is computed, not stored
-    terms = tl.arange(0, TERMS)
-    inputs = x + rows * x_eights * 8 + terms[None, :]
-    weights = weight + own * PADDED_DEPTH + terms[:, None]
-    to_up = column_count.to(tl.int64) * PADDED_DEPTH
-
-    y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, DEPTH, TERMS):
-        part = tl.load(inputs + start, (rows < row_count) & (start + terms[None, :] < DEPTH), 0.0)
-        there = start + terms[:, None] < PADDED_DEPTH
-        y = tl.dot(part, tl.load(weights + start, there, 0.0), y, input_precision="ieee")
-        if GATED:
-            ups = tl.load(weights + to_up + start, there, 0.0)
-            up = tl.dot(part, ups, up, input_precision="ieee")
-
-    if bias is not None:
-        y += tl.load(bias + own)
-        if GATED:
-            up += tl.load(bias + column_count + own)
-    y = _activated(y, ACTIVATION)
-    if GATED:
-        y *= up
+    y = _tile(
+        x + rows * x_eights * 8,
+        rows < row_count,
+        weight,
+        bias,
+        columns,
+        column_count,
+        DEPTH,
+        PADDED_DEPTH,
+        GATED,
+        ACTIVATION,
+        TERMS,
+    )
     inside = (rows < row_count) & (columns < column_count)
     if residual is not None:
         y += tl.load(residual + rows * residual_stride + columns, inside)
     tl.store(out + rows * out_stride + columns, y, inside)
+
+
+@kernel("x", "weight")
+def grouped_linear(
+    x: tl.tensor,
+    x_eights: tl.tensor,
+    sharing: tl.tensor,  # pairs to a row of `x`
+    weight: tl.tensor,  # [experts; gate and up, or just one; columns; PADDED_DEPTH]
+    order: tl.tensor,
+    counts: tl.tensor,
+    expert_count: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    column_count: tl.tensor,
+    EXPERTS: tl.constexpr,  # their count, up to a power of two
+    DEPTH: tl.constexpr,
+    PADDED_DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> None:
+    """Each expert's pairs are cut into tiles. The grid has as many as any routing could need."""
+    ids = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + ids, ids < expert_count, 0)
+    tiles = tl.cdiv(sizes, ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
+    expert = tl.sum(earlier.to(tl.int32), 0)
+    if expert < expert_count:
+        own_tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0), 0)
+        places = own_tile * ROWS + tl.arange(0, ROWS)[:, None]
+        real = places < tl.load(counts + expert)
+        pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0), 0) + places, real, 0)
+        columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        y = _tile(
+            x + (pairs // sharing).to(tl.int64) * x_eights * 8,
+            real,
+            weight + expert.to(tl.int64) * column_count * ((1 + GATED) * PADDED_DEPTH),
+            None,
+            columns,
+            column_count,
+            DEPTH,
+            PADDED_DEPTH,
+            GATED,
+            ACTIVATION,
+            TERMS,
+        )
+        inside = real & (columns < column_count)
+        tl.store(out + pairs.to(tl.int64) * out_stride + columns, y, inside)

@@ -68,9 +68,12 @@ class LinearShape(NamedTuple):
     residual: bool
     activation: Activation | None
     out_dtype: torch.dtype
+    experts: int = 0  # if it is a grouped product
+    chosen: int = 0  # of them, by each row
 
     def __str__(self) -> str:
         extras = [name for name in ("gated", "bias", "residual") if getattr(self, name)]
+        extras += [f"{self.chosen} of {self.experts} experts"] if self.experts else []
         return f"product {self.depth} to {self.columns}" + "".join(f", {x}" for x in extras)
 
     def plain(self) -> LinearTile:
@@ -79,6 +82,8 @@ class LinearShape(NamedTuple):
         return LinearTile(64, 64, 64, 4, 4)
 
     def candidates(self, rows: int) -> list[LinearTile]:
+        if self.experts:  # what a tile sees is one expert's share
+            rows = rows * self.chosen // self.experts
         table = _FLOAT32_TILES if self.dtype == torch.float32 else _TENSOR_CORE_TILES
         tiles = [tile for tile, ranges in table.items() if row_range(rows) in ranges]
         if self.gated:  # two matrices share the registers and the shared memory

@@ -17,6 +17,7 @@ from shared.ops.autotune import PLAIN, Form, Trial, autotune
 from shared.ops.gpu import tiles
 from shared.ops.gpu.backend import TritonOps
 from shared.ops.interface import AttentionMetadata, KVCache, Weight
+from shared.ops.routing import Routing
 from splitserve.protocol.records import AutotuneResult
 
 _COLD_BYTES = 256 << 20  # more than any L2 cache holds, as a model's weights and KV are
@@ -110,14 +111,37 @@ class LinearTrial(TileTrial, frozen=True):
 
     def _call(self, ops: TritonOps, weight: Weight, rows: int) -> Call:
         shape, columns = self.shape, weight.out_features
-        x = _noise(ops, rows, weight.data.shape[-1], dtype=shape.dtype)  # with aligned rows
-        x *= torch.randn_like(x).exp_()  # outliers, as activations have
+        x = _activations(ops, weight, rows)
         return partial(
             ops.linear,
-            x[:, : shape.depth],
+            x,
             weight=weight,
             out=x.new_empty(rows, columns, dtype=shape.out_dtype),
             residual=_noise(ops, rows, columns) if shape.residual else None,
+            activation=shape.activation,
+        )
+
+
+class GroupedLinearTrial(LinearTrial, frozen=True):
+    def _weight(self, ops: TritonOps, columns: int) -> Weight:
+        shape = self.shape
+        sizes = 1 + shape.gated, shape.experts, columns, shape.depth
+        matrices = _noise(ops, *sizes, dtype=shape.dtype).mul_(shape.depth**-0.5)
+        return ops.pack_experts(*(part.unbind() for part in matrices))
+
+    def _call(self, ops: TritonOps, weight: Weight, rows: int) -> Call:
+        shape, x = self.shape, _activations(ops, weight, rows)
+        routing = Routing.empty(rows, shape.chosen, shape.experts, ops.device)
+        # Some experts are far more popular than others, so groups of all sizes are tried.
+        logits = _noise(ops, rows, shape.experts) + _noise(ops, shape.experts)
+        ops.route(logits, routing, renormalize=True)
+        out = x.new_empty(rows * shape.chosen, weight.out_features, dtype=shape.out_dtype)
+        return partial(
+            ops.grouped_linear,
+            x,
+            weight=weight,
+            routing=routing,
+            out=out,
             activation=shape.activation,
         )
 
@@ -191,7 +215,7 @@ def _trials_for(ops: TritonOps, decoding: bool) -> list[TileTrial]:
         fewer = [limit for limit in tiles.ROW_LIMITS if decoding and limit < most]
         for rows in *fewer, min(most, _MOST_ROWS):
             if isinstance(shape, tiles.LinearShape):
-                trials.append(LinearTrial(shape, rows))
+                trials.append((GroupedLinearTrial if shape.experts else LinearTrial)(shape, rows))
             else:
                 trials.append(AttentionTrial(shape, rows))
     trials.sort(key=lambda trial: _RANGE_ORDER.index(tiles.row_range(trial.rows)))
@@ -200,6 +224,12 @@ def _trials_for(ops: TritonOps, decoding: bool) -> list[TileTrial]:
 
 def _noise(ops: TritonOps, *sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(sizes, dtype=dtype, device=ops.device)
+
+
+def _activations(ops: TritonOps, weight: Weight, rows: int) -> Tensor:
+    x = _noise(ops, rows, weight.data.shape[-1], dtype=weight.data.dtype)  # with aligned rows
+    x *= torch.randn_like(x).exp_()  # outliers
+    return x[:, : weight.in_features]
 
 
 def _chunk(context: int, rows: int) -> range:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shared.ops
-from shared.ops import AttentionMetadata, backends, load_ops
+from shared.ops import AttentionMetadata, Routing, backends, load_ops
 
 CPU = torch.device("cpu")
 
@@ -116,6 +116,16 @@ def test_an_index_outside_the_cache_is_refused(native, slot, position):
     with pytest.raises(IndexError):
         native.attention(x, cache, rows, x.clone(), 1.0, ints(0))
     assert not cache.data.any()
+
+
+@pytest.mark.parametrize(
+    ("order", "counts"), [((0, 2), (1, 1)), ((-1, 0), (1, 1)), ((0, 1), (2, 1)), ((0, 1), (3, -1))]
+)
+def test_a_routing_that_names_other_pairs_than_there_are_is_refused(native, order, counts):
+    routing = Routing(ints(0, 1)[None], torch.ones(1, 2), ints(*order), ints(*counts))
+    weight = native.pack_experts(torch.ones(2, 4, 8))
+    with pytest.raises(IndexError):
+        native.grouped_linear(torch.ones(1, 8), weight, routing, torch.empty(2, 4))
 
 
 def test_callers_on_several_threads_get_their_own_results(native):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from encoder_service.tower.attention import PackedAttention
-from shared.ops import AttentionMetadata
+from shared.ops import AttentionMetadata, Routing
 from tests.support.devices import DTYPES, INTERPRETED
 
 ROWS = 70
@@ -29,6 +29,19 @@ def gated_linear(ops, dtype, width):
     return lambda x, at: into(
         torch.empty(len(x), 123), lambda out: ops.linear(x, weight, out, None, "silu")
     )
+
+
+def experts(ops, dtype, width):
+    """Routing, a grouped product and the sum, which a row's neighbours regroup."""
+    weight = ops.pack_experts(*torch.randn(2, 7, 35, width).to(dtype))
+
+    def compute(x, at):
+        routing, each = Routing.empty(len(x), 3, 7, ops.device), torch.empty(3 * len(x), 35)
+        ops.route(x[:, :7], routing, renormalize=False)
+        ops.grouped_linear(x, weight, routing, each, "silu")
+        return into(x[:, :35], lambda out: ops.weighted_sum(each, routing.weights, out, out))
+
+    return compute
 
 
 def rms_norm(ops, dtype, width):
@@ -72,7 +85,11 @@ def into(initial, write):
 
 
 CASES = [
-    *((kernel, dtype) for kernel in (linear, gated_linear, attention) for dtype in FULL_AND_HALF),
+    *(
+        (kernel, dtype)
+        for kernel in (linear, gated_linear, experts, attention)
+        for dtype in FULL_AND_HALF
+    ),
     *((kernel, None) for kernel in (rms_norm, layer_norm, rope)),
 ]
 each_kernel = pytest.mark.parametrize(

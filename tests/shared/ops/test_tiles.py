@@ -10,6 +10,7 @@ from shared.ops import AttentionMetadata
 from shared.ops.autotune import PLAIN, tuner
 from shared.ops.autotune.__main__ import CandidateChecker
 from tests.shared.ops.test_attention import SCALE, SPLIT, Sequence, ints
+from tests.shared.ops.test_experts import grouped, routed
 from tests.support.devices import INTERPRETED
 
 pytestmark = pytest.mark.parametrize(
@@ -124,6 +125,19 @@ def test_a_product_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
             used = type(shape.plain())(*tile_of(launches[-1]))
             assert result.kept == (PLAIN if used == shape.plain() else str(used))
             assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
+
+
+def test_a_grouped_product_takes_a_tile_for_one_experts_share_of_the_rows(ops, tune, launches):
+    x, routing = torch.randn(90, 70), routed(ops, torch.randn(90, 12), 2)
+    weight = ops.pack_experts(*torch.randn(2, 12, 20, 70).half())
+    expected, (shape,) = grouped(ops, x, weight, routing, "silu"), ops.tiles.most_rows
+    (result,) = tune(decoding=False)
+    assert torch.equal(grouped(ops, x, weight, routing, "silu"), expected)
+    used = type(shape.plain())(*tile_of(launches[-1]))
+    assert result.kept == (PLAIN if used == shape.plain() else str(used))
+    assert not INTERPRETED or (
+        used in shape._replace(experts=0).candidates(15) and not result.dropped
+    )
 
 
 @pytest.mark.parametrize("few", [True, False])  # between them they have every candidate

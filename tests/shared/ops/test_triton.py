@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shared.ops import AttentionMetadata
+from shared.ops import AttentionMetadata, Routing
 from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
 from tests.support.devices import INTERPRETED
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 
 KERNELS = {
     *("embed", "rope_angles", "linear", "norm", "rope_kv", "attention", "merge"),
+    *("route", "group", "grouped_linear", "weighted_sum"),
     *("adjust", "truncate", "draw", "score"),
 }
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has less than sm_80 itself
@@ -28,6 +29,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
     """In a process of its own: Triton chooses between interpreter and compiler on import."""
     names = (
         "linear",
+        "experts",
         "rowwise",
         "attention",
         "inputs",
@@ -87,6 +89,9 @@ def products(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     for gated in False, True:
         deep = [torch.zeros(width, 4096, dtype=dtype)] * (1 + gated)
         ops.linear(matrix(4096, dtype), (ops.pack_gated if gated else ops.pack)(*deep), operand)
+    stacked, routing = weight.expand(20, -1, -1), Routing.empty(rows, 4, 20, ops.device)
+    each = makers(4 * rows, shift)[0](width, dtype)
+    ops.grouped_linear(matrix(576), ops.pack_experts(stacked, stacked), routing, each, "silu")
     cache = ops.new_kv(2, heads, head_dim, dtype)
     where = AttentionMetadata(torch.zeros(1, 100 + rows, dtype=torch.int32), ints(), ints(), ints())
     q, angles = matrix(width), matrix(head_dim // 2)
@@ -105,6 +110,9 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
         ops.linear(
             matrix(64), ops.pack(torch.zeros(x.shape[1], 64, dtype=dtype)), x, None, activation
         )
+    routing, each = Routing.empty(rows, 8, 128, ops.device), makers(8 * rows, shift)[0](x.shape[1])
+    ops.route(matrix(128), routing, renormalize=True)
+    ops.weighted_sum(each, routing.weights, x, x)
     ops.norm(x, weight, x, 1e-5)
     ops.norm(x, weight, x, 1e-5, center=True, bias=weight, residual=x)
     table = torch.zeros(2, x.shape[1], dtype=torch.int32)
@@ -163,6 +171,8 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
     shapes = [
         tiles.LinearShape(kind, 256, 4096, False, True, True, None, torch.float32),
         tiles.LinearShape(kind, 256, 4304, True, False, False, "silu", kind),
+        tiles.LinearShape(kind, 256, 2048, True, False, False, "silu", kind, 4, 2),
+        tiles.LinearShape(kind, 256, 768, False, False, False, None, torch.float32, 4, 2),
         *(tiles.AttentionShape(kind, head_dim, 8, 2, kind) for head_dim in head_dims),
     ]
     ops.tiles.most_rows = dict.fromkeys(shapes, 1000)
@@ -170,7 +180,8 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
         for name in trial.candidates:
             trial.adopt(ops, name)
     names = {binary.name for binary in ops.binaries}
-    assert names == ({"linear", "attention", "merge"} if head_dims else {"linear"})
+    attention = {"attention", "merge"} if head_dims else set()
+    assert names == {"linear", "route", "group", "grouped_linear"} | attention
     for binary in ops.binaries:
         check_binary(binary, architecture, dtype)
 
@@ -180,7 +191,7 @@ def check_binary(binary, architecture, dtype):
     assert binary.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in ptx
     assert binary.metadata.shared <= SHARED_MEMORY_BYTES[architecture], binary.name
     assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
-    if binary.name in ("linear", "attention"):
+    if binary.name in ("linear", "grouped_linear", "attention"):
         assert ("mma" in ptx) == (dtype != "float32")  # the tensor cores
 
 
