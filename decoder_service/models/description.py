@@ -4,6 +4,7 @@ import msgspec
 
 from decoder_service.models import options
 from decoder_service.models.families import FAMILIES, TEXT_MODELS, Config, Family
+from decoder_service.models.feed_forwards.experts import find_layout
 from decoder_service.models.layer import weight_shapes
 from decoder_service.models.spec import ModelSpec
 from shared.model import activations
@@ -24,6 +25,12 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         and not name.endswith("rotary_emb.inv_freq")
     }
     spec = _checked_spec(checkpoint.config, family, names)
+    if spec.experts:
+        layer = f"{spec.weight_prefix}layers.{spec.feed_forwards.index('experts')}."
+        layout = find_layout(
+            spec, lambda name: checkpoint.shape(layer + name) if layer + name in names else None
+        )
+        spec = msgspec.structs.replace(spec, expert_names=layout)
     _check_weights(spec, names)
     return spec
 
@@ -86,6 +93,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     rope, window_rope = options.read_ropes(model, text)
     # Qwen's instructions for a longer context add yarn, and leave the number of positions as it is.
     stretched = int(rope.factor * rope.trained_positions) if rope.scaling == "yarn" else 0
+    feed_forwards, experts = options.read_experts(model, text)
     embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
     attention_scale = own.get("query_pre_attn_scalar", head_dim) ** -0.5
     vision = config.get("vision_config") or {}
@@ -102,9 +110,10 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         max_positions=max(own["max_position_embeddings"], stretched),
         layers=layers,
         mixers=(model.mixer,) * layers,
-        feed_forwards=(model.feed_forward,) * layers,
+        feed_forwards=feed_forwards,
         hidden_size=hidden,
         mlp_size=own[model.mlp_size_option],
+        experts=experts,
         heads=heads,
         kv_heads=text.get("num_key_value_heads") or heads,
         head_dim=head_dim,

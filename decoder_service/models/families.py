@@ -74,12 +74,21 @@ _GRANITE: Config = {
     "residual_multiplier": 1.0,
     "logits_scaling": 1.0,
 }
+_GRANITE_MOE: Config = {**_GRANITE, "num_local_experts": 8, "num_experts_per_tok": 2}
 _QWEN: Config = {
     **_COMMON,
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
+}
+_QWEN3_MOE: Config = {
+    **_QWEN,
+    "hidden_size": 2048,
+    "num_hidden_layers": 24,
+    "attention_bias": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
 }
 _LATE_WINDOWS: Config = {
     "use_sliding_window": False,
@@ -90,8 +99,14 @@ _LATE_WINDOWS: Config = {
 TEXT_MODELS = {
     "llama": TextModel(defaults={**_LLAMA, "mlp_bias": False}),
     "granite": TextModel(defaults={**_GRANITE, "mlp_bias": False}),
+    "granitemoe": TextModel(defaults=_GRANITE_MOE, feed_forward="experts"),
     "granitemoehybrid": TextModel(
-        defaults={**_GRANITE, "shared_intermediate_size": 1024, "position_embedding_type": None},
+        defaults={
+            **_GRANITE_MOE,
+            "shared_intermediate_size": 1024,
+            "position_embedding_type": None,
+        },
+        feed_forward="experts",
         mlp_names=MLPNames(
             "shared_mlp.input_linear", "shared_mlp.input_linear", "shared_mlp.output_linear"
         ),
@@ -100,6 +115,21 @@ TEXT_MODELS = {
     "qwen2": TextModel(defaults={**_QWEN, **_LATE_WINDOWS}, qkv_bias=True),
     "qwen3": TextModel(
         defaults={**_QWEN, **_LATE_WINDOWS, "head_dim": 128, "attention_bias": False},
+        head_norms=True,
+    ),
+    "qwen3_moe": TextModel(
+        defaults={
+            **_QWEN3_MOE,
+            "intermediate_size": 6144,
+            "num_key_value_heads": 4,
+            "use_sliding_window": False,
+            "sliding_window": 4096,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+        },
+        feed_forward="experts",
         head_norms=True,
     ),
     "qwen2_vl_text": TextModel(
@@ -129,6 +159,23 @@ TEXT_MODELS = {
             "rope_theta": 5e5,
             "mrope_section": (24, 20, 20),
         },
+        head_norms=True,
+        rotary_axes="interleaved",
+    ),
+    "qwen3_vl_moe_text": TextModel(
+        defaults={
+            **_QWEN3_MOE,
+            "intermediate_size": 5632,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "max_position_embeddings": 128000,
+            "rope_theta": 5e5,
+            "mrope_section": (24, 20, 20),
+            "num_experts": 60,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1408,
+        },
+        feed_forward="experts",
         head_norms=True,
         rotary_axes="interleaved",
     ),
@@ -168,6 +215,9 @@ _IDEFICS3 = Family(
 _QWEN2_VL = Family(
     text_model="qwen2_vl_text", media_kinds=("image", "video"), encoder_modules=("visual",)
 )
+_QWEN3_VL = replace(
+    _QWEN2_VL, text_model="qwen3_vl_text", deep_option=("deepstack_visual_indexes", (8, 16, 24))
+)
 _NUMBERED_CLIPS = (
     "{% macro turn(role) %}<|im_start|>{{ role }}\n{{ caller() }}<|im_end|>\n{% endmacro %}"
     "{% if messages[0].role != 'system' %}"
@@ -186,9 +236,8 @@ FAMILIES = {
     "smolvlm": replace(_IDEFICS3, media_kinds=("image", "video")),
     "qwen2_vl": _QWEN2_VL,
     "qwen2_5_vl": _QWEN2_VL,
-    "qwen3_vl": replace(
-        _QWEN2_VL, text_model="qwen3_vl_text", deep_option=("deepstack_visual_indexes", (8, 16, 24))
-    ),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": replace(_QWEN3_VL, text_model="qwen3_vl_moe_text"),
     "gemma3": Family(
         text_model="gemma3_text",
         media_kinds=("image",),
@@ -210,8 +259,10 @@ FAMILIES = {
     ),
     "llama": Family(text_model="llama"),
     "granite": Family(text_model="granite"),
+    "granitemoe": Family(text_model="granitemoe"),
     "granitemoehybrid": Family(text_model="granitemoehybrid"),
     "qwen2": Family(text_model="qwen2"),
     "qwen3": Family(text_model="qwen3"),
+    "qwen3_moe": Family(text_model="qwen3_moe"),
     "gemma3_text": Family(text_model="gemma3_text"),
 }

@@ -1,10 +1,10 @@
-"""Reads a text config's options on positions, and refuses those that are not implemented."""
+"""Reads a text config's options on positions and experts, and refuses what is not implemented."""
 
 import math
 from typing import NoReturn
 
 from decoder_service.models.families import Config, TextModel
-from decoder_service.models.spec import Rope
+from decoder_service.models.spec import ExpertSpec, Rope
 from splitserve.protocol.errors import StartupError
 
 # Each with the value that turns it off.
@@ -34,6 +34,30 @@ def refuse_unimplemented(options: Config) -> None:
     for name, off in _UNIMPLEMENTED.items():
         if options.get(name) not in (None, off):
             refuse(name, options[name])
+
+
+def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], ExpertSpec | None]:
+    """Each layer's kind of feed-forward, and the experts if any layer has them."""
+    layers, own = range(text["num_hidden_layers"]), {name: text[name] for name in model.defaults}
+    if model.feed_forward != "experts":
+        return (model.feed_forward,) * len(layers), None
+    count = text.get("num_local_experts", own.get("num_experts"))  # transformers 5 saves the first
+    step, dense = own.get("decoder_sparse_step", 1), own.get("mlp_only_layers") or ()
+    kinds = tuple(
+        "experts" if count and (layer + 1) % step == 0 and layer not in dense else "dense"
+        for layer in layers
+    )
+    if "experts" not in kinds:
+        return kinds, None
+    if own["num_experts_per_tok"] > count:
+        raise ValueError(f"num_experts_per_tok is more than the {count} experts")
+    return kinds, ExpertSpec(
+        count=count,
+        chosen=own["num_experts_per_tok"],
+        size=own.get("moe_intermediate_size", own["intermediate_size"]),
+        renormalize=own.get("norm_topk_prob", True),
+        shared="shared_intermediate_size" in own,
+    )
 
 
 def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:

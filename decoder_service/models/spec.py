@@ -32,6 +32,29 @@ class MLPNames(Struct, frozen=True):
     down: str
 
 
+class ExpertSpec(Struct, frozen=True):
+    count: Count
+    chosen: Count  # by each token
+    size: Count  # each one's `mlp_size`
+    renormalize: bool  # the chosen ones' weights add up to 1
+    shared: bool  # every token also takes the dense MLP
+
+
+class ExpertNames(Struct, frozen=True):
+    """The tensors of a layer's experts. Gate and up may be one, as in `MLPNames`."""
+
+    router: str
+    gate: str
+    up: str
+    down: str
+    transposed: bool = False  # each expert's matrix is [in, out]
+
+    @property
+    def stacked(self) -> bool:
+        """Whether a tensor holds all experts. If not, `{}` in its name stands for the id."""
+        return "{}" not in self.down
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     media_kinds: tuple[str, ...]
@@ -46,6 +69,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     feed_forwards: tuple[str, ...]  # likewise, of `feed_forwards.KINDS`
     hidden_size: Count
     mlp_size: Count
+    experts: ExpertSpec | None
     heads: Count
     kv_heads: Count
     head_dim: Count
@@ -70,6 +94,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     weight_prefix: str  # what the checkpoint's names for the embedding and the layers start with
     head_weight: str  # the embedding's name if the two are tied
     mlp_names: MLPNames
+    expert_names: ExpertNames | None = None
 
     @property
     def hidden_eps(self) -> float:

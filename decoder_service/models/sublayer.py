@@ -15,7 +15,7 @@ from decoder_service.models.spec import ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
-    from shared.ops import AttentionMetadata, Ops
+    from shared.ops import AttentionMetadata, Ops, Routing
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -32,7 +32,7 @@ Call = Callable[[], object] | AllGather
 
 class BufferShape(NamedTuple):
     width: int
-    operand: bool = False  # only `linear` reads it, so the backend may keep it in a smaller dtype
+    operand: bool = False  # only products read it, so the backend may keep it in a smaller dtype
 
 
 class LayerReader(Protocol):
@@ -42,6 +42,9 @@ class LayerReader(Protocol):
     shard: Shard
     ops: "Ops"
     index: int  # of the layer, in the whole model
+
+    def tensor(self, name: str) -> "Tensor":
+        """One in the dtype, by a name that keeps its `.weight`, if it has one."""
 
     def norm(self, name: str) -> "Tensor": ...
 
@@ -60,6 +63,7 @@ class ForwardBatch:
     metadata: "AttentionMetadata"
     angles: "list[tuple[Tensor, Tensor]]"  # cosines and sines, for each of the model's ropes
     buffers: "Mapping[str, Tensor]"  # all layers share them
+    routing: "Routing | None"  # and this, if the model has experts
 
 
 class Sublayer(ABC):

@@ -18,7 +18,7 @@ from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.sublayer import AllGather, Call, ForwardBatch
 from decoder_service.models.weights import Weights
-from shared.ops import AttentionMetadata, Ops
+from shared.ops import AttentionMetadata, Ops, Routing
 
 _CAPTURES = 128  # each holds a few KiB for every layer
 
@@ -68,6 +68,9 @@ class Transformer:
         }
         shapes = {name: shape for each in weights.layers for name, shape in each.buffers().items()}
         self._buffers = {name: buffer(*shape) for name, shape in shapes.items()}
+        self._routing = None
+        if experts := spec.experts:
+            self._routing = Routing.empty(max_rows, experts.chosen, experts.count, ops.device)
         self._picked = buffer(spec.hidden_size, height=logit_rows)
         self._logits = buffer(spec.vocab_size, height=logit_rows)
         self._program = functools.lru_cache(_CAPTURES)(self._compile)
@@ -144,7 +147,8 @@ class Transformer:
         if not start:
             yield from self._rotary.calls(self._inputs.rotary_positions[:, :count])
         buffers = {name: buffer[:count] for name, buffer in self._buffers.items()}
-        batch = ForwardBatch(self._ops, self._metadata(count), self._rotary.angles(count), buffers)
+        angles, routing = self._rotary.angles(count), self._routing and self._routing.first(count)
+        batch = ForwardBatch(self._ops, self._metadata(count), angles, buffers, routing)
         for index in range(start, stop):
             layer = self._weights.layers[index]
             yield from layer.calls(batch, self._caches[index], self.hidden[:count])

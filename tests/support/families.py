@@ -62,7 +62,8 @@ def _build(name, published, resaved):
         key: token_id(value) if key.endswith(("_token_id", "_token_index")) else value
         for key, value in recipe.config.items()
     }
-    config |= {"model_type": name, "architectures": [recipe.model_class], "torch_dtype": "float32"}
+    config |= {"model_type": name.partition("-")[0], "architectures": [recipe.model_class]}
+    config |= {"torch_dtype": "float32"}
     files = {
         "config.json": config,
         "generation_config.json": {"eos_token_id": [token_id(end) for end in recipe.ends]},
@@ -80,7 +81,7 @@ def _build(name, published, resaved):
     _seed(model.requires_grad_(False), [token_id(token) for token in recipe.vocabulary.controls])
     shutil.copytree(published, resaved)
     model.save_pretrained(resaved, save_original_format=False)
-    _save_shards(model, recipe.old_names, published)
+    _save_shards(model, recipe, published)
 
 
 def _seed(model, controls):
@@ -96,19 +97,25 @@ def _seed(model, controls):
                 weight.mul_(0.1).add_(name == "weight" and not one_is_added)
             else:
                 gain = 1.5 if module_name.endswith(("q_proj", "k_proj")) else 1.0
-                weight.mul_(gain * weight[0].numel() ** -0.5)
+                terms = weight.shape[-1] if module_name.endswith("experts") else weight[0].numel()
+                weight.mul_(gain * terms**-0.5)
     # Greedy answers seldom end early or hold control tokens.
     model.lm_head.weight.mul_(2.0)[controls] *= 0.3
 
 
-def _save_shards(model, old_names, folder):
+def _save_shards(model, recipe, folder):
     from safetensors.torch import save_file
 
     def old(name):
+        old_names = recipe.old_names
         prefix = next(filter(name.startswith, old_names), None)
         return old_names[prefix] + name.removeprefix(prefix) if prefix else name
 
-    weights = [(old(name), weight.data) for name, weight in model.named_parameters()]
+    weights = [
+        stored
+        for name, weight in model.named_parameters()
+        for stored in recipe.old_layout(old(name), weight.data).items()
+    ]
     file_of = {}
     for index in range(2):
         file, shard = f"model-0000{index + 1}-of-00002.safetensors", dict(weights[index::2])

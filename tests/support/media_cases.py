@@ -83,6 +83,7 @@ CASES = {
     "qwen2_vl": _QWEN_VL,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
+    "qwen3_vl_moe": {name: _QWEN_VL[name] for name in ("video", "video and image")},
     "gemma3": _IMAGES | {"pan and scan": Case((_TALL, _ASK), {"do_pan_and_scan": True})},
     "llava": _IMAGES,
     "qwen2_audio": {
@@ -96,7 +97,8 @@ REAL_VIDEO_CASE = Case((_LONG, _ASK), {"num_frames": 2})
 
 @functools.cache
 def recorded(family, case):
-    return json.loads(REFERENCES.read_text())[f"{family}: {case}"]
+    """A family with experts has the processor of its dense form."""
+    return json.loads(REFERENCES.read_text())[f"{family.removesuffix('_moe')}: {case}"]
 
 
 def sample_of(values):

@@ -4,6 +4,7 @@ Sizes shrink, and what is awkward stays: head ratios, head sizes that are no pow
 the hidden size's share, windows, rotary sections, and which layers do what.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.support import vocabularies
@@ -18,6 +19,7 @@ class Recipe:
     kinds: tuple[str, ...] = ()
     files: dict[str, dict] = field(default_factory=dict)
     old_names: dict[str, str] = field(default_factory=dict)  # by today's prefix
+    old_layout: Callable = lambda name, weight: {name: weight}  # the tensors that one was stored as
 
 
 def _text(hidden, heads, kv_heads, layers=4, **more):
@@ -44,6 +46,32 @@ def _vit(model_type, image_size, patch_size, layers=2, **more):
         "patch_size": patch_size,
         **more,
     }
+
+
+def _granite_layout(name, weight):
+    for today, old in (
+        ("experts.gate_up_proj", "input_linear.weight"),
+        ("experts.down_proj", "output_linear.weight"),
+        ("router.weight", "router.layer.weight"),
+    ):
+        name = name.replace(today, old)
+    return {name: weight}
+
+
+def _tensor_per_expert(name, weight):
+    module, _, projections = name.rpartition(".")
+    if not module.endswith("experts"):
+        return {name: weight}
+    parts = projections.split("_")[:-1]
+    return {
+        f"{module}.{expert}.{part}_proj.weight": matrix.clone()
+        for expert, matrices in enumerate(weight)
+        for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True)
+    }
+
+
+def _transposed_experts(name, weight):
+    return {name: weight.mT.contiguous() if ".experts." in name else weight}
 
 
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -102,7 +130,11 @@ _GRANITE = {
     "rms_norm_eps": 0.05,  # large enough to show whether it follows the residual's scale
     "tie_word_embeddings": True,
 }
+_GRANITE_4 = _GRANITE | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
+_GRANITE_EXPERTS = {"intermediate_size": 44, "num_local_experts": 12, "num_experts_per_tok": 3}
+_QWEN3_EXPERTS = {"moe_intermediate_size": 36, "num_experts": 20, "num_experts_per_tok": 4}
 
+# By `model_type`, and after a hyphen what sets a second recipe apart.
 RECIPES = {
     "llama": Recipe(
         "LlamaForCausalLM",
@@ -116,10 +148,23 @@ RECIPES = {
     "granitemoehybrid": Recipe(
         "GraniteMoeHybridForCausalLM",
         vocabularies.SMOLLM,
-        _text(128, 8, 2, shared_intermediate_size=150, **_GRANITE)
-        | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
+        _text(128, 8, 2, shared_intermediate_size=150, **_GRANITE_4)
         | {"num_local_experts": 0, "num_experts_per_tok": 0},
         _QWEN_ENDS,
+    ),
+    "granitemoehybrid-experts": Recipe(
+        "GraniteMoeHybridForCausalLM",
+        vocabularies.SMOLLM,
+        _text(128, 8, 2, shared_intermediate_size=150, **_GRANITE_4) | _GRANITE_EXPERTS,
+        _QWEN_ENDS,
+        old_layout=_granite_layout,
+    ),
+    "granitemoe": Recipe(
+        "GraniteMoeForCausalLM",
+        vocabularies.SMOLLM,
+        _text(128, 8, 4, **_GRANITE) | _GRANITE_EXPERTS,
+        _QWEN_ENDS,
+        old_layout=_granite_layout,
     ),
     "qwen2": Recipe(
         "Qwen2ForCausalLM",
@@ -132,6 +177,14 @@ RECIPES = {
         vocabularies.QWEN,
         _text(64, 4, 2, head_dim=32, rope_theta=1e6, rope_scaling=_YARN, tie_word_embeddings=True),
         _QWEN_ENDS,
+    ),
+    # With what the published ones leave out: a dense layer, and weights that add up to under 1.
+    "qwen3_moe": Recipe(
+        "Qwen3MoeForCausalLM",
+        vocabularies.QWEN,
+        _text(64, 8, 1, head_dim=16, rope_theta=1e6, mlp_only_layers=[0], **_QWEN3_EXPERTS),
+        _QWEN_ENDS,
+        old_layout=_tensor_per_expert,
     ),
     "smolvlm": Recipe(
         "SmolVLMForConditionalGeneration",

@@ -120,7 +120,7 @@ def test_token_ids_are_equal_and_logits_agree(family, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [(family, name) for family, name in SERVED if family.endswith("_vl")]
+    ("family", "name"), [(family, name) for family, name in SERVED if "_vl" in family]
 )
 def test_rotary_positions_are_equal(family, name):
     given = recorded_inputs(family, name)

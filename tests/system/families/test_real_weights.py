@@ -79,7 +79,9 @@ def test_smollm2_answers_a_question_with_no_encoder_or_region():
     assert (status.encoders, status.region.total) == ((), 0)
 
 
-@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m"])
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
 def test_granite_has_the_ids_and_log_probabilities_of_transformers(name):
     question, count = "Explain, in 3 steps, why the sky is blue.", 24
     sampling = Sampling(temperature=0, max_tokens=count, logprobs=5)

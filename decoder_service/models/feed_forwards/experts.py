@@ -1,0 +1,153 @@
+"""A mixture of experts: a router picks a few gated MLPs for each row, and weighs their outputs.
+
+Every tensor rank routes for itself and holds a share of each expert's columns, so the ranks' loads
+are equal under any routing, and nothing is summed across them.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from decoder_service.models.feed_forwards.dense import DenseMLP
+from decoder_service.models.spec import ExpertNames, ModelSpec
+from decoder_service.models.sublayer import (
+    AllGather,
+    BufferShape,
+    Call,
+    ForwardBatch,
+    LayerReader,
+    Shapes,
+    Sublayer,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _stacked(router: str, gate_up: str, down: str, transposed: bool = False) -> ExpertNames:
+    return ExpertNames(router, gate_up, gate_up, down, transposed)
+
+
+_LAYOUTS = (
+    # As Qwen3, Qwen3-VL and Granite were published.
+    ExpertNames(
+        "mlp.gate.weight",
+        "mlp.experts.{}.gate_proj.weight",
+        "mlp.experts.{}.up_proj.weight",
+        "mlp.experts.{}.down_proj.weight",
+    ),
+    _stacked("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj", True),
+    _stacked(
+        "block_sparse_moe.router.layer.weight",
+        "block_sparse_moe.input_linear.weight",
+        "block_sparse_moe.output_linear.weight",
+    ),
+    # As transformers 5 holds them.
+    _stacked("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+    _stacked(
+        "block_sparse_moe.router.weight",
+        "block_sparse_moe.experts.gate_up_proj",
+        "block_sparse_moe.experts.down_proj",
+    ),
+)
+
+
+def find_layout(spec: ModelSpec, shape_of: Callable[[str], tuple[int, ...] | None]) -> ExpertNames:
+    """The one that best fits a layer, for whose tensors `shape_of` gives a shape.
+
+    One of an expert's two matrices may be square, but never both: so together they tell whether
+    they are transposed.
+    """
+
+    def fit(names: ExpertNames) -> int:
+        shapes = _routed_shapes(spec, names)
+        found = {name.format(0): shape_of(name.format(0)) for name in (names.gate, names.down)}
+        return sum(1 + (shape == shapes[name]) for name, shape in found.items() if shape)
+
+    return max(_LAYOUTS, key=fit)
+
+
+def _routed_shapes(spec: ModelSpec, names: ExpertNames) -> Shapes:
+    assert spec.experts is not None
+    count, size, hidden = spec.experts.count, spec.experts.size, spec.hidden_size
+    outputs = size * (2 if names.gate == names.up else 1)
+    shapes: Shapes = {names.router: (count, hidden)}
+    for name, shape in {
+        names.gate: (outputs, hidden),
+        names.up: (outputs, hidden),
+        names.down: (hidden, size),
+    }.items():
+        if names.stacked:
+            shapes[name] = count, *(shape[::-1] if names.transposed else shape)
+        else:
+            shapes |= {name.format(expert): shape for expert in range(count)}
+    return shapes
+
+
+class Experts(Sublayer):
+    @staticmethod
+    def weight_shapes(spec: ModelSpec) -> Shapes:
+        assert spec.experts is not None and spec.expert_names is not None
+        shared = DenseMLP.weight_shapes(spec) if spec.experts.shared else {}
+        return _routed_shapes(spec, spec.expert_names) | shared
+
+    def __init__(self, reader: LayerReader) -> None:
+        spec, shard, ops, names = reader.spec, reader.shard, reader.ops, reader.spec.expert_names
+        assert spec.experts is not None and names is not None
+        self._spec, self._experts = spec, spec.experts
+        self._columns = shard.columns(spec.experts.size)
+
+        def matrices(name: str) -> "list[Tensor]":
+            """Each expert's [out, in]."""
+            if not names.stacked:
+                return [reader.tensor(name.format(i)) for i in range(self._experts.count)]
+            return [matrix.T if names.transposed else matrix for matrix in reader.tensor(name)]
+
+        own, gates = self._columns.own, matrices(names.gate)
+        fused = names.gate == names.up
+        ups = [both[self._experts.size :] for both in gates] if fused else matrices(names.up)
+        self._gate_up = ops.pack_experts([gate[own] for gate in gates], [up[own] for up in ups])
+        del gates, ups  # or they would come on top of the next
+        own = shard.columns(spec.hidden_size).own
+        self._down = ops.pack_experts([down[own] for down in matrices(names.down)])
+        self._router = ops.pack(reader.tensor(names.router))
+        self._shared = DenseMLP(reader) if spec.experts.shared else None
+
+    def tensors(self) -> "Iterator[Tensor]":
+        yield from (*self._router.tensors, *self._gate_up.tensors, *self._down.tensors)
+        if self._shared:
+            yield from self._shared.tensors()
+
+    def buffers(self) -> dict[str, BufferShape]:
+        experts = self._experts
+        return {
+            "router logits": BufferShape(experts.count),
+            "experts gated": BufferShape(experts.chosen * experts.size, operand=True),
+            "experts down": BufferShape(experts.chosen * self._down.out_features),
+            **(self._shared.buffers() if self._shared else {}),
+        }
+
+    def calls(
+        self,
+        batch: ForwardBatch,
+        cache: None,
+        x: "Tensor",
+        out: "Tensor",
+        residual: "Tensor | None",
+    ) -> Iterator[Call]:
+        ops, routing, logits = batch.ops, batch.routing, batch.buffers["router logits"]
+        assert routing is not None
+        # These two have a row for each pair of a row and an expert.
+        gated = batch.buffers["experts gated"].view(-1, self._experts.size)
+        down = batch.buffers["experts down"].view(-1, self._down.out_features)
+        own = gated[:, self._columns.own]
+
+        if self._shared:
+            yield from self._shared.calls(batch, None, x, out, residual)
+            residual = out
+        yield partial(ops.linear, x, self._router, logits)
+        yield partial(ops.route, logits, routing, self._experts.renormalize)
+        yield partial(ops.grouped_linear, x, self._gate_up, routing, own, self._spec.activation)
+        yield AllGather(gated, self._columns)
+        yield partial(ops.grouped_linear, gated, self._down, routing, down)
+        yield partial(ops.weighted_sum, down, routing.weights, out, residual)
