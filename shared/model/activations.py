@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "quick_gelu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "quick_gelu", "sigmoid"]
 
 BY_CONFIG_NAME: dict[str, Activation] = {
     "silu": "silu",

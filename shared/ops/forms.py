@@ -30,3 +30,10 @@ def head_count(x: Tensor, head_dim: int) -> int:
     if rest:
         raise ValueError(f"A row of {x.shape[1]} is not made of whole heads of {head_dim}.")
     return heads
+
+
+def rotary_head_dim(cos: Tensor, head_dim: int | None) -> int:
+    turned = 2 * cos.shape[1]
+    if head_dim is not None and turned > head_dim:
+        raise ValueError(f"A head of {head_dim} does not have {turned} numbers to rotate.")
+    return head_dim or turned

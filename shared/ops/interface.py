@@ -22,6 +22,7 @@ from torch import Tensor
 from shared.model.activations import Activation
 from shared.ops.routing import Routing
 from shared.ops.sampling.interface import SamplerOps
+from shared.ops.states import StateCache, StateMetadata
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,12 +208,52 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        """x *= activation(gates). `x` may be an operand."""
+
+    @abstractmethod
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata
+    ) -> None:
+        """x = silu(the sum of weight[i] * the `x` of `taps - 1 - i` rows ago, by rising i).
+
+        `weight` is contiguous float32 [taps, width]. A state's pieces are the last `taps - 1` rows
+        of input. Padding stays as it is.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        qk: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        decay: Tensor,
+        cache: StateCache,
+        runs: StateMetadata,
+        scale: float,
+        key_head_of: Tensor,
+    ) -> None:
+        """The gated delta rule. A head's state S [key_dim, value_dim] takes one row at a time:
+
+            S *= exp(-exp(log_rate) * softplus(a + bias))
+            S += outer(k, (v - k @ S) * sigmoid(b))
+            v = q @ S * scale
+
+        A row of `qk` is the queries and then the keys, and one of `gates` is each head's b and then
+        each one's a. `decay` is contiguous float32 [log_rate and bias, heads], and `key_head_of` is
+        int32 [heads]. A state has a piece for each head. Padding stays as it is.
+        """
+
+    @abstractmethod
     def new_kv(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
         """Allocate a cache and touch none of it. What is never written never affects a result."""
 
     @abstractmethod
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """Rotate each head of `x` in place, half against half. cos, sin: [rows, head_dim / 2]."""
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> None:
+        """Rotate the first 2 n numbers of each head of `x` in place, half against half.
+
+        `cos` and `sin` are [rows, n]. By default a head has no more than those.
+        """
 
     @abstractmethod
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
@@ -229,8 +270,8 @@ class Ops(ABC):
         rows: AttentionMetadata,
     ) -> None:
         """Rotate `q` and `k` in place, then store `k` and `v`."""
-        self.rope(q, cos, sin)
-        self.rope(k, cos, sin)
+        self.rope(q, cos, sin, cache.head_dim)
+        self.rope(k, cos, sin, cache.head_dim)
         self.write_kv(k, v, cache, rows)
 
     @abstractmethod

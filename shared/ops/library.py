@@ -28,6 +28,9 @@ class Op(enum.IntEnum):
     SCORE = 11
     ROUTE = 12
     WEIGHTED_SUM = 13
+    GATE = 14
+    CAUSAL_CONV = 15
+    DELTA_RULE = 16
 
 
 def encode(op: Op, *fields: float) -> bytes:

@@ -11,17 +11,18 @@ from torch import Tensor
 from shared import cores
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.ops.forms import checked, dense, head_count
+from shared.ops.forms import checked, dense, head_count, rotary_head_dim
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.library import Library, Op, encode
 from shared.ops.memory import Arena, untouched
 from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
+from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, state_fields
 
 _PANEL = 16
 _MAX_HEAD_DIM = 256
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4, "sigmoid": 5}
 
 # A tensor stands for its address, and None for NULL.
 Field = Tensor | float | None
@@ -64,6 +65,11 @@ def _rows(rows: AttentionMetadata, count: int) -> tuple[Field, ...]:
     table = _checked(rows.page_table, torch.int32, *rows.page_table.shape)
     vectors = rows.slots, rows.positions, rows.last_visible
     return table, table.stride(0), *table.shape, *(_checked(v, torch.int32, count) for v in vectors)
+
+
+def _states(cache: StateCache, runs: StateMetadata, count: int) -> tuple[Field, ...]:
+    fields = state_fields(torch.device("cpu"), cache, runs, count)
+    return len(cache.memory), len(cache.offsets), *fields
 
 
 class _Recording:
@@ -235,6 +241,40 @@ class NativeOps(Ops):
         vectors = (v if v is None else _checked(v, torch.float32, width) for v in (weight, bias))
         self._call(Op.NORM, *sizes, *matrices, *vectors, float(eps), center)
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        matrices = *_matrix(x, *x.shape), *_matrix(gates, *x.shape)
+        self._call(Op.GATE, *x.shape, *matrices, _ACTIVATIONS[activation])
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata
+    ) -> None:
+        count, width = x.shape
+        sizes = count, width, conv_taps(self.device, weight, width, cache)
+        states = _states(cache, runs, count)
+        self._call(Op.CAUSAL_CONV, *sizes, *_matrix(x, count, width), weight, *states)
+
+    def delta_rule(
+        self,
+        qk: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        decay: Tensor,
+        cache: StateCache,
+        runs: StateMetadata,
+        scale: float,
+        key_head_of: Tensor,
+    ) -> None:
+        count, heads = len(v), DeltaHeads.of(qk, v, cache)
+        self._call(
+            Op.DELTA_RULE,
+            *(count, *heads),
+            *(*_matrix(qk, count, qk.shape[1]), *_matrix(v, *v.shape)),
+            *_matrix(gates, count, 2 * heads.values),
+            _dense(decay, torch.float32, 2, heads.values),
+            *(_checked(key_head_of, torch.int32, heads.values), float(scale)),
+            *_states(cache, runs, count),
+        )
+
     def new_kv(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
         if head_dim > _MAX_HEAD_DIM:
             raise ValueError(f"The kernels take heads of up to {_MAX_HEAD_DIM}, not {head_dim}.")
@@ -242,10 +282,11 @@ class NativeOps(Ops):
         data = untouched((kv_heads, pages, block), dtype)
         return KVCache(data.transpose(0, 1), kv_heads, head_dim)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        count, half = x.shape[0], cos.shape[1]
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> None:
+        count, half, head_dim = x.shape[0], cos.shape[1], rotary_head_dim(cos, head_dim)
         angles = *_matrix(cos, count, half), *_matrix(sin, count, half)
-        self._call(Op.ROPE, count, head_count(x, 2 * half), half, *_matrix(x, *x.shape), *angles)
+        sizes = count, head_count(x, head_dim), head_dim, half
+        self._call(Op.ROPE, *sizes, *_matrix(x, *x.shape), *angles)
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         count, width = k.shape[0], cache.kv_heads * cache.head_dim

@@ -18,9 +18,11 @@ from torch.nn import functional
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
+from shared.ops.forms import rotary_head_dim
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.routing import Routing
 from shared.ops.sampling.reference import ReferenceSamplerOps
+from shared.ops.states import DeltaHeads, StateCache, StateMetadata
 
 _BLOCK = 64  # a multiple of every unrolled vector loop in torch and its BLAS
 
@@ -30,6 +32,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -48,6 +51,27 @@ def _padded(x: Tensor) -> Tensor:
     padded = x.new_zeros([size + -size % _BLOCK for size in x.shape])
     padded[tuple(slice(size) for size in x.shape)] = x.detach()
     return padded
+
+
+def _each(function: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
+    return function(_padded(vector))[: len(vector)]
+
+
+def _with_states(cache: StateCache, runs: StateMetadata) -> Iterator[tuple[int, Tensor]]:
+    """Each row of each run, and its state [pieces, floats], for the caller to update."""
+
+    def places(entry: int) -> Tensor:
+        return cache.offsets[entry, :, None] + torch.arange(cache.floats)
+
+    reads, writes = runs.reads.tolist(), runs.writes.tolist()
+    for first in runs.counts.nonzero().flatten().tolist():
+        state = torch.zeros(cache.offsets.shape[1], cache.floats)
+        if reads[first] >= 0:
+            state = cache.memory[places(reads[first])]
+        for row in range(first, first + int(runs.counts[first])):
+            yield row, state
+            if writes[row] >= 0:
+                cache.memory[places(writes[row])] = state
 
 
 class ReferenceOps(Ops):
@@ -176,14 +200,54 @@ class ReferenceOps(Ops):
             y = torch.cat([normalise(head) for head in row.split(len(weight))])
             out[i] = y if residual is None else y + residual[i]
 
+    @_one_thread()
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        for row, own in zip(x, gates, strict=True):
+            row *= _each(_ACTIVATIONS[activation], own)
+
+    @_one_thread()
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata
+    ) -> None:
+        for i, state in _with_states(cache, runs):
+            inputs = torch.cat([state, x[i, None]])
+            x[i] = _each(functional.silu, functools.reduce(torch.add, inputs * weight))
+            state.copy_(inputs[1:])
+
+    @_one_thread()
+    def delta_rule(
+        self,
+        qk: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        decay: Tensor,
+        cache: StateCache,
+        runs: StateMetadata,
+        scale: float,
+        key_head_of: Tensor,
+    ) -> None:
+        def read(state: Tensor, keys: Tensor) -> Tensor:
+            return functools.reduce(torch.add, (keys[:, :, None] * state).unbind(1))
+
+        heads, _, key_dim, value_dim = DeltaHeads.of(qk, v, cache)
+        rates = _each(torch.exp, decay[0])
+        for i, pieces in _with_states(cache, runs):
+            (q, k), (b, a) = qk[i].view(2, -1, key_dim)[:, key_head_of], gates[i].chunk(2)
+            state = pieces.view(heads, key_dim, value_dim)
+            decays = _each(torch.exp, -rates * _each(functional.softplus, a + decay[1]))
+            state *= decays[:, None, None]
+            delta = (v[i].view(heads, -1) - read(state, k)) * _each(torch.sigmoid, b)[:, None]
+            state += k[:, :, None] * delta[:, None]
+            v[i] = read(state, q).flatten() * scale
+
     def new_kv(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
         data = torch.empty(pages, PAGE_TOKENS, 2, kv_heads, head_dim, dtype=dtype)
         return KVCache(data, kv_heads, head_dim)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        low, high = x.unflatten(1, (-1, 2, cos.shape[1])).unbind(2)
-        cos, sin = cos[:, None], sin[:, None]
-        x.copy_(torch.stack([low * cos - high * sin, high * cos + low * sin], 2).flatten(1))
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> None:
+        turned = x.unflatten(1, (-1, rotary_head_dim(cos, head_dim)))[:, :, : 2 * cos.shape[1]]
+        (low, high), cos, sin = turned.chunk(2, 2), cos[:, None], sin[:, None]
+        turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], 2))
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         real = rows.slots >= 0

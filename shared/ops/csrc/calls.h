@@ -17,15 +17,17 @@ typedef int64_t i64;
 enum {
     PANEL = 16, // columns of a weight, or tokens of a KV page, that lie side by side
     MAX_HEAD_DIM = 256,
+    MAX_TAPS = 8,
 };
 
 enum op {
     PACK, LINEAR, NORM, ROPE, WRITE_KV, ATTENTION, EMBED, ROPE_ANGLES, // the model
     ADJUST, TRUNCATE, DRAW, SCORE,                                     // the sampler
     ROUTE, WEIGHTED_SUM,                                               // experts
+    GATE, CAUSAL_CONV, DELTA_RULE,                                     // hybrid models
 };
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
-enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU };
+enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID };
 enum drawn { DRAWN, ALL_FORBIDDEN, NOT_FINITE };
 enum status { DONE, OUT_OF_MEMORY, BAD_INDEX };
 
@@ -99,8 +101,38 @@ struct norm {
 };
 
 struct rope {
-    i64 count, heads, half;
+    i64 count, heads, head_dim, half;
     struct matrix x, cos, sin;
+};
+
+struct gate {
+    i64 count, width;
+    struct matrix x, gates;
+    i64 activation;
+};
+
+struct states {
+    i64 size, entries; // of `memory` and of `offsets`
+    float *memory;
+    const i64 *offsets;
+    i64 offsets_stride;
+    const int32_t *counts, *reads, *writes;
+};
+
+struct causal_conv {
+    i64 count, width, taps;
+    struct matrix x;
+    const float *weight;
+    struct states states;
+};
+
+struct delta_rule {
+    i64 count, heads, key_heads, key_dim, value_dim;
+    struct matrix qk, v, gates;
+    const float *decay;
+    const int32_t *key_head_of;
+    double scale;
+    struct states states;
 };
 
 struct write_kv {
@@ -195,6 +227,9 @@ struct call {
         struct weighted_sum weighted_sum;
         struct norm norm;
         struct rope rope;
+        struct gate gate;
+        struct causal_conv causal_conv;
+        struct delta_rule delta_rule;
         struct write_kv write_kv;
         struct attention attention;
         struct embed embed;

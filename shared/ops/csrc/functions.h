@@ -47,6 +47,7 @@ INLINE vec activated(enum activation activation, vec x) {
     const float slope = -2 * 0.7978845608f * LOG2_E; // (1 + tanh(z)) / 2 is sigmoid(2z)
     switch (activation) {
     case SILU: return times_sigmoid(x, x * -LOG2_E);
+    case SIGMOID: return times_sigmoid(splat(1), x * -LOG2_E);
     case QUICK_GELU: return times_sigmoid(x, x * (-1.702f * LOG2_E));
     case GELU_TANH:
         return times_sigmoid(x, x * fused(x * x, splat(0.044715f * slope), splat(slope)));

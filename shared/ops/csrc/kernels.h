@@ -12,6 +12,7 @@
 #include "experts.h"
 #include "cache.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "inputs.h"
 #include "logits.h"
 #include "sampler.h"
@@ -30,6 +31,9 @@ enum status RUN(const struct call *call, int threads) {
         return for_rows(weighted_sum_row, sum, sum->count, sum->terms * sum->width, threads);
     case WRITE_KV: return write_kv(&call->write_kv, threads);
     case ATTENTION: return attention(&call->attention, threads);
+    case CAUSAL_CONV: return causal_conv(&call->causal_conv, threads);
+    case DELTA_RULE: return delta_rule(&call->delta_rule, threads);
+    case GATE: return for_rows(gate_row, &call->gate, call->gate.count, call->gate.width, threads);
     case EMBED: return embed(&call->embed, threads);
     case NORM: return for_rows(norm_row, norm, norm->count, norm->heads * norm->width, threads);
     case ROPE: return for_rows(rope_row, rope, rope->count, rope->heads * rope->half, threads);

@@ -51,6 +51,16 @@ static void norm_row(const void *argument, i64 row) {
     }
 }
 
+static void gate_row(const void *argument, i64 row) {
+    const struct gate call = *(const struct gate *)argument;
+    const i64 n = call.width;
+    float *x = row_of(call.x, row), *gates = row_of(call.gates, row);
+    for (i64 i = 0; i < n; i += LANES) {
+        vec gate = activated(call.activation, load_some(gates + i, n - i, 0));
+        store_some(x + i, n - i, load_some(x + i, n - i, 0) * gate);
+    }
+}
+
 static void rope_row(const void *argument, i64 row) {
     const struct rope call = *(const struct rope *)argument;
     const i64 n = call.half;
@@ -58,7 +68,7 @@ static void rope_row(const void *argument, i64 row) {
         vec cos = load_some(row_of(call.cos, row) + i, n - i, 0);
         vec sin = load_some(row_of(call.sin, row) + i, n - i, 0);
         float *x = row_of(call.x, row) + i;
-        for (i64 head = 0; head < call.heads; head++, x += 2 * n) {
+        for (i64 head = 0; head < call.heads; head++, x += call.head_dim) {
             vec low = load_some(x, n - i, 0), high = load_some(x + n, n - i, 0);
             store_some(x, n - i, low * cos - high * sin);
             store_some(x + n, n - i, high * cos + low * sin);

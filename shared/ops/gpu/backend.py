@@ -17,17 +17,20 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.ops.forms import checked, dense, head_count
-from shared.ops.gpu import attention, experts, linear, rowwise, sampler, tiles
+from shared.ops.forms import checked, dense, head_count, rotary_head_dim
+from shared.ops.gpu import attention, experts, linear, recurrent, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
+from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, state_fields
 
 _MAX_HEAD_DIM = 256
 _BLOCK = 1024
 _NO_WINDOW = 2**30
 _ROW_PROGRAMS = 131  # a prime, so that the first rows of a prefill's runs go to different programs
+_CONV_COLUMNS = 128
+_STATE_COLUMNS = 8  # of a head 128 deep, they take 32 registers in each thread of a warp
 _PARTS_BYTES = 64 << 20
 _OPERANDS = torch.bfloat16, torch.float16
 
@@ -245,6 +248,52 @@ class TritonOps(Ops):
             num_warps=min(max(block // 256, 1), 8),
         )
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        count, width = x.shape
+        fields = *self._operand(x, count, width), *self._matrix(gates, count, width), width
+        grid = count, triton.cdiv(width, _BLOCK)
+        self.launch(rowwise.gate, grid, *fields, ACTIVATION=activation, BLOCK=_BLOCK)
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata
+    ) -> None:
+        count, width = x.shape
+        self.launch(
+            recurrent.causal_conv,
+            (min(count, _ROW_PROGRAMS), triton.cdiv(width, _CONV_COLUMNS)),
+            *(*self._matrix(x, count, width), width, weight),
+            *(*state_fields(self.device, cache, runs, count), count),
+            TAPS=conv_taps(self.device, weight, width, cache),
+            BLOCK=_CONV_COLUMNS,
+        )
+
+    def delta_rule(
+        self,
+        qk: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        decay: Tensor,
+        cache: StateCache,
+        runs: StateMetadata,
+        scale: float,
+        key_head_of: Tensor,
+    ) -> None:
+        count, heads = len(v), DeltaHeads.of(qk, v, cache)
+        self.launch(
+            recurrent.delta_rule,
+            (min(count, _ROW_PROGRAMS), heads.values, triton.cdiv(heads.value_dim, _STATE_COLUMNS)),
+            *(*self._matrix(qk, count, qk.shape[1]), *self._matrix(v, *v.shape)),
+            *self._matrix(gates, count, 2 * heads.values),
+            dense(self.device, decay, torch.float32, 2, heads.values),
+            *(self._checked(key_head_of, torch.int32, heads.values), heads.keys, float(scale)),
+            *(*state_fields(self.device, cache, runs, count), count),
+            KEY_DIM=heads.key_dim,
+            VALUE_DIM=heads.value_dim,
+            PADDED_KEY_DIM=triton.next_power_of_2(heads.key_dim),
+            COLUMNS=_STATE_COLUMNS,
+            num_warps=1,
+        )
+
     def new_kv(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
         if head_dim > _MAX_HEAD_DIM or head_dim % 2:
             raise ValueError(
@@ -253,12 +302,13 @@ class TritonOps(Ops):
         shape = pages, PAGE_TOKENS, kv_heads, 2, head_dim
         return KVCache(torch.empty(shape, dtype=dtype, device=self.device), kv_heads, head_dim)
 
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        half = cos.shape[1]
-        self._rope_kv(x.shape, half, *self._rotation(x, cos, sin, half), *[None] * 10)
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> None:
+        head_dim = rotary_head_dim(cos, head_dim)
+        fields = *self._rotation(x, cos, sin, head_dim), *[None] * 10
+        self._rope_kv(x.shape, head_dim, cos.shape[1], *fields)
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
-        self._rope_kv(k.shape, cache.head_dim // 2, *[None] * 7, *self._storing(k, v, cache, rows))
+        self._rope_kv(k.shape, cache.head_dim, 0, *[None] * 7, *self._storing(k, v, cache, rows))
 
     def rope_kv(
         self,
@@ -270,19 +320,22 @@ class TritonOps(Ops):
         cache: KVCache,
         rows: AttentionMetadata,
     ) -> None:
-        half = cache.head_dim // 2
+        head_dim = rotary_head_dim(cos, cache.head_dim)
         shape = k.shape[0], max(q.shape[1], k.shape[1])
         self._checked(q, torch.float32, k.shape[0], q.shape[1])
-        fields = *self._rotation(q, cos, sin, half), *self._storing(k, v, cache, rows)
-        self._rope_kv(shape, half, *fields)
+        fields = *self._rotation(q, cos, sin, head_dim), *self._storing(k, v, cache, rows)
+        self._rope_kv(shape, head_dim, cos.shape[1], *fields)
 
-    def _rope_kv(self, shape: tuple[int, ...], half: int, *fields: Argument) -> None:
-        grid = shape[0], triton.cdiv(shape[1], _BLOCK)
-        self.launch(rowwise.rope_kv, grid, *fields, HALF=half, BLOCK=_BLOCK // 2)
+    def _rope_kv(
+        self, shape: tuple[int, ...], head_dim: int, turned: int, *fields: Argument
+    ) -> None:
+        grid, half = (shape[0], triton.cdiv(shape[1], _BLOCK)), head_dim // 2
+        self.launch(rowwise.rope_kv, grid, *fields, HALF=half, TURNED=turned, BLOCK=_BLOCK // 2)
 
-    def _rotation(self, x: Tensor, cos: Tensor, sin: Tensor, half: int) -> tuple[Argument, ...]:
-        angles = *self._matrix(cos, x.shape[0], half), *self._matrix(sin, x.shape[0], half)
-        return *self._matrix(x, *x.shape), head_count(x, 2 * half), *angles
+    def _rotation(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int) -> tuple[Argument, ...]:
+        shape = x.shape[0], cos.shape[1]
+        angles = *self._matrix(cos, *shape), *self._matrix(sin, *shape)
+        return *self._matrix(x, *x.shape), head_count(x, head_dim), *angles
 
     def _storing(
         self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata

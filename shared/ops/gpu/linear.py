@@ -8,9 +8,11 @@ _BAND = tl.constexpr(8)  # tiles of rows that cross the columns together, and sh
 
 
 @inline
-def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
     elif ACTIVATION == "quick_gelu":
         x = x / (1 + tl.exp(-1.702 * x))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2 u
@@ -54,7 +56,7 @@ def _tile(
         y += tl.load(bias + own)
         if GATED:
             up += tl.load(bias + column_count + own)
-    y = _activated(y, ACTIVATION)
+    y = activated(y, ACTIVATION)
     if GATED:
         y *= up
     return y

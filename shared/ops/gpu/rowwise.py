@@ -4,6 +4,7 @@ import triton.language as tl
 
 from shared.ops.gpu.attention import token_offset
 from shared.ops.gpu.jit import inline, kernel
+from shared.ops.gpu.linear import activated
 
 
 @kernel()
@@ -79,14 +80,30 @@ def norm(
     tl.store(out + row * out_stride + columns, y, inside)
 
 
+@kernel()
+def gate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = x + row * x_stride + columns, columns < width
+    factors = activated(tl.load(gates + row * gates_stride + columns, inside, 0.0), ACTIVATION)
+    tl.store(at, tl.load(at, inside).to(tl.float32) * factors, inside)
+
+
 @inline
 def _rotate(
-    low_at: tl.tensor, inside: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
+    low_at: tl.tensor, apart: tl.tensor, inside: tl.tensor, cos: tl.tensor, sin: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    low, high = tl.load(low_at, inside), tl.load(low_at + HALF, inside)
+    low, high = tl.load(low_at, inside), tl.load(low_at + apart, inside)
     low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(low_at, low, inside)
-    tl.store(low_at + HALF, high, inside)
+    tl.store(low_at + apart, high, inside)
     return low, high
 
 
@@ -109,30 +126,33 @@ def rope_kv(
     table_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    HALF: tl.constexpr,
+    HALF: tl.constexpr,  # of a head
+    TURNED: tl.constexpr,  # pairs at its start
     BLOCK: tl.constexpr,
 ) -> None:
-    """A lane takes two numbers of a head, half a head apart, in each of q, k and v."""
+    """A lane takes two numbers of a head in q, k and v. Those after the turned ones turn by 0."""
     row = tl.program_id(0).to(tl.int64)
     pairs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    head, lane = pairs // HALF, pairs % HALF
+    head, pair = pairs // HALF, pairs % HALF
+    turns = pair < TURNED
+    lane, apart = tl.where(turns, pair, pair + TURNED), tl.where(turns, TURNED, HALF - TURNED)
     columns = head * (2 * HALF) + lane
     if q is not None:
-        cosines = tl.load(cos + row * cos_stride + lane)
-        sines = tl.load(sin + row * sin_stride + lane)
-        _rotate(q + row * q_stride + columns, head < heads, cosines, sines, HALF)
+        cosines = tl.load(cos + row * cos_stride + pair, turns, 1.0)
+        sines = tl.load(sin + row * sin_stride + pair, turns, 0.0)
+        _rotate(q + row * q_stride + columns, apart, head < heads, cosines, sines)
     if k is not None:
         slot = tl.load(slots + row).to(tl.int64)
         inside = (head < kv_heads) & (slot >= 0)
         keys, values = k + row * k_stride + columns, v + row * v_stride + columns
         if q is not None:
-            low, high = _rotate(keys, inside, cosines, sines, HALF)
+            low, high = _rotate(keys, apart, inside, cosines, sines)
         else:
-            low, high = tl.load(keys, inside), tl.load(keys + HALF, inside)
+            low, high = tl.load(keys, inside), tl.load(keys + apart, inside)
         pages = page_table + slot * table_stride
         token = token_offset(pages, tl.load(positions + row), slot >= 0, kv_heads, 2 * HALF)
         at = cache + token + head * (4 * HALF) + lane
         tl.store(at, low, inside)
-        tl.store(at + HALF, high, inside)
+        tl.store(at + apart, high, inside)
         tl.store(at + 2 * HALF, tl.load(values, inside), inside)
-        tl.store(at + 3 * HALF, tl.load(values + HALF, inside), inside)
+        tl.store(at + 2 * HALF + apart, tl.load(values + apart, inside), inside)

@@ -149,12 +149,13 @@ def test_the_cache_rounds_as_torch_does(ops, dtype):
     assert torch.equal(sequence.run(40), sequence.v.to(dtype).float())
 
 
-def test_rope_kv_stores_the_rotated_keys(ops):
+@pytest.mark.parametrize("pairs", [12, 5])
+def test_rope_kv_stores_the_rotated_keys(ops, pairs):
     sequence, at = Sequence(ops, torch.float32, 20), torch.arange(20)
-    q, k, (cos, sin) = sequence.q.clone(), sequence.k.clone(), torch.rand(2, 20, 12)
+    q, k, (cos, sin) = sequence.q.clone(), sequence.k.clone(), torch.rand(2, 20, pairs)
     ops.rope_kv(sequence.q, sequence.k, sequence.v, cos, sin, sequence.cache, sequence.rows(at))
-    ops.rope(q, cos, sin)
-    ops.rope(k, cos, sin)
+    ops.rope(q, cos, sin, 24)
+    ops.rope(k, cos, sin, 24)
     assert torch.equal(sequence.q, q)
     assert torch.equal(sequence.k, k)
     torch.testing.assert_close(sequence.attend(at), sequence.expected())

@@ -27,6 +27,25 @@ def test_rope_rotates_half_against_half(ops, head_dim):
     torch.testing.assert_close(x, torch.cat([turned.real, turned.imag], 2).flatten(1).float())
 
 
+def test_rope_leaves_the_rest_of_a_wider_head_alone(ops):
+    x, (cos, sin) = torch.randn(5, 3, 50), torch.randn(2, 5, 7)
+    turned, rest = x[:, :, :14].flatten(1), x[:, :, 14:].clone()
+    ops.rope(turned, cos, sin)
+    ops.rope(x.flatten(1), cos, sin, 50)
+    assert torch.equal(x, torch.cat([turned.view(5, 3, 14), rest], 2))
+    with pytest.raises(ValueError, match="head of 10 does not have 14"):
+        ops.rope(x.flatten(1), cos, sin, 10)
+
+
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+def test_gate_matches_float64(ops, activation):
+    x, gates = torch.randn(2, 3, 1030)[:, :, 1:-2]
+    gates[0, :2] = torch.tensor([-200, 200])
+    expected = x * getattr(functional, activation)(gates.double())
+    ops.gate(x, gates, activation)
+    torch.testing.assert_close(x, expected.float())
+
+
 def test_a_head_is_normalised_and_rotated_alike_alone_and_among_others(ops):
     x, weight, (cos, sin) = torch.randn(3, 5 * 18), torch.randn(18), torch.randn(2, 3, 9)
 

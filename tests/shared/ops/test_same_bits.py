@@ -5,7 +5,9 @@ import torch
 
 from encoder_service.tower.attention import PackedAttention
 from shared.ops import AttentionMetadata, Routing
+from shared.ops.states import StateMetadata
 from tests.support.devices import DTYPES, INTERPRETED
+from tests.support.states import state_cache
 
 ROWS = 70
 THREADS = (1, 2, 3, 5, 7)
@@ -59,6 +61,26 @@ def rope(ops, dtype, width):
     return lambda x, at: into(x, lambda out: ops.rope(out, cos[at], sin[at]))
 
 
+def gate(ops, dtype, width):
+    return lambda x, at: into(x, lambda out: ops.gate(out, x, "sigmoid"))
+
+
+def recurrent(ops, dtype, width):
+    """Each row decodes a sequence of its own. `test_recurrent.py` cuts longer runs."""
+    history, states = state_cache(2 * ROWS, 3, width), state_cache(2 * ROWS, 2, 20 * 6)
+    history.memory.normal_(), states.memory.normal_()
+    weight, decay, heads = torch.randn(4, width), torch.randn(2, 2), torch.zeros(2).int()
+    entries = torch.arange(ROWS).int()
+
+    def compute(x, at):
+        runs = StateMetadata(torch.ones(len(x)).int(), entries[at], ROWS + entries[at])
+        mixed = into(x, lambda out: ops.causal_conv(out, weight, history, runs))
+        ops.delta_rule(mixed[:, :40], mixed[:, 40:52], x[:, :4], decay, states, runs, 1.0, heads)
+        return mixed
+
+    return compute
+
+
 def attention(ops, dtype, width):
     """Thirty rows of a prefill across a split, then forty decoding rows of four lengths."""
     table = torch.randperm(41 * 40).int().view(41, 40)
@@ -90,7 +112,7 @@ CASES = [
         for kernel in (linear, gated_linear, experts, attention)
         for dtype in FULL_AND_HALF
     ),
-    *((kernel, None) for kernel in (rms_norm, layer_norm, rope)),
+    *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, recurrent)),
 ]
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"), CASES, ids=lambda v: getattr(v, "__name__", str(v))

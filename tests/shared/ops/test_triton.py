@@ -11,13 +11,16 @@ import torch
 
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
+from shared.ops.states import StateMetadata
 from tests.support.devices import INTERPRETED
+from tests.support.states import state_cache
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 
 KERNELS = {
     *("embed", "rope_angles", "linear", "norm", "rope_kv", "attention", "merge"),
     *("route", "group", "grouped_linear", "weighted_sum"),
+    *("gate", "causal_conv", "delta_rule"),
     *("adjust", "truncate", "draw", "score"),
 }
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has less than sm_80 itself
@@ -32,6 +35,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
         "experts",
         "rowwise",
         "attention",
+        "recurrent",
         "inputs",
         "sampler",
         "same_bits",
@@ -105,7 +109,7 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     matrix, ints = makers(rows, shift)
     x, angles, weight = matrix(heads * head_dim), matrix(head_dim // 2), torch.zeros(head_dim)
     ops.write_kv(x, x, cache, where)
-    ops.rope(x, angles, angles)
+    ops.rope(x, angles[:, :8], angles[:, :8], head_dim)
     for activation in "gelu", "quick_gelu":
         ops.linear(
             matrix(64), ops.pack(torch.zeros(x.shape[1], 64, dtype=dtype)), x, None, activation
@@ -113,6 +117,11 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     routing, each = Routing.empty(rows, 8, 128, ops.device), makers(8 * rows, shift)[0](x.shape[1])
     ops.route(matrix(128), routing, renormalize=True)
     ops.weighted_sum(each, routing.weights, x, x)
+    ops.gate(matrix(x.shape[1], dtype), x, "sigmoid")
+    runs, key_heads = StateMetadata(ints(), ints(), ints()), torch.zeros(heads, dtype=torch.int32)
+    ops.causal_conv(x, torch.zeros(4, x.shape[1]), state_cache(1, 3, x.shape[1]), runs)
+    inputs = matrix(2 * 128), matrix(heads * 128), matrix(2 * heads), torch.zeros(2, heads)
+    ops.delta_rule(*inputs, state_cache(1, heads, 128 * 128), runs, 1.0, key_heads)
     ops.norm(x, weight, x, 1e-5)
     ops.norm(x, weight, x, 1e-5, center=True, bias=weight, residual=x)
     table = torch.zeros(2, x.shape[1], dtype=torch.int32)
