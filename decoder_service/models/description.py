@@ -17,10 +17,11 @@ _EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_em
 def describe_model(checkpoint: Checkpoint) -> ModelSpec:
     """Read the checkpoint's config and weight names, and refuse what cannot be served as it is."""
     family = _family(checkpoint.config)
+    others = *family.encoder_modules, *family.unused_modules
     names = {
         name
         for name in checkpoint.names()
-        if name.removeprefix("model.").partition(".")[0] not in family.encoder_modules
+        if name.removeprefix("model.").partition(".")[0] not in others
         # Old checkpoints saved the rotary frequencies, which follow from the config.
         and not name.endswith("rotary_emb.inv_freq")
     }
@@ -62,6 +63,8 @@ def _checked_spec(config: Config, family: Family, names: set[str]) -> ModelSpec:
         options.refuse("num_key_value_heads", spec.kv_heads)
     if spec.head_dim % 2:
         options.refuse("head_dim", spec.head_dim)
+    if not (width := spec.rope.width(spec.head_dim)) or width % 2:
+        options.refuse("partial_rotary_factor", spec.rope.fraction)
     return spec
 
 
@@ -93,6 +96,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     rope, window_rope = options.read_ropes(model, text)
     # Qwen's instructions for a longer context add yarn, and leave the number of positions as it is.
     stretched = int(rope.factor * rope.trained_positions) if rope.scaling == "yarn" else 0
+    mixers, delta = options.read_mixers(model, text)
     feed_forwards, experts = options.read_experts(model, text)
     embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
     attention_scale = own.get("query_pre_attn_scalar", head_dim) ** -0.5
@@ -109,11 +113,12 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         vocab_size=own["vocab_size"],
         max_positions=max(own["max_position_embeddings"], stretched),
         layers=layers,
-        mixers=(model.mixer,) * layers,
+        mixers=mixers,
         feed_forwards=feed_forwards,
         hidden_size=hidden,
         mlp_size=own[model.mlp_size_option],
         experts=experts,
+        delta=delta,
         heads=heads,
         kv_heads=text.get("num_key_value_heads") or heads,
         head_dim=head_dim,
@@ -125,11 +130,12 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         windows=windows,
         rope=rope,
         window_rope=window_rope,
-        rotary_axes=options.read_rotary_axes(model, text, head_dim),
+        rotary_axes=options.read_rotary_axes(model, text, rope.width(head_dim)),
         norm_eps=own["rms_norm_eps"],
         norm_offset=model.norm_offset,
         head_norms=model.head_norms,
         output_norms=model.output_norms,
+        attention_gate=model.attention_gate,
         qkv_bias=own.get("attention_bias", model.qkv_bias),
         output_bias=own.get("attention_bias", False),
         mlp_bias=own.get("mlp_bias", False),

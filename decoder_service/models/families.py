@@ -27,6 +27,8 @@ class TextModel:
     qkv_bias: bool = False  # whatever the config says
     head_norms: bool = False
     output_norms: bool = False
+    attention_gate: bool = False
+    shared_gate: bool = False
     norm_offset: float = 0.0
     scaled_embeddings: bool = False
     # How the frequencies are dealt to the axes of three-axis positions.
@@ -46,6 +48,7 @@ class Family:
     text_model_varies: bool = False  # `text_config.model_type` may name another
     media_kinds: tuple[str, ...] = ()
     encoder_modules: tuple[str, ...] = ()  # their weights are the encoder service's to check
+    unused_modules: tuple[str, ...] = ()  # nobody reads their weights
     # These two are an option's name and its default.
     span_option: tuple[str, int] | None = None  # how many rows see each other both ways
     deep_option: tuple[str, tuple[int, ...]] | None = None  # vision layers that feed later layers
@@ -95,6 +98,29 @@ _LATE_WINDOWS: Config = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+_QWEN3_5: Config = {
+    **_COMMON,
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "attention_bias": False,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": (11, 11, 10),
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_QWEN3_5_TEXT = TextModel(
+    defaults={**_QWEN3_5, "intermediate_size": 12288, "num_key_value_heads": 4},
+    mixer="gated_delta",
+    head_norms=True,
+    attention_gate=True,
+    norm_offset=1.0,
+    rotary_axes="interleaved",
+)
 
 TEXT_MODELS = {
     "llama": TextModel(defaults={**_LLAMA, "mlp_bias": False}),
@@ -178,6 +204,24 @@ TEXT_MODELS = {
         feed_forward="experts",
         head_norms=True,
         rotary_axes="interleaved",
+    ),
+    "qwen3_5_text": _QWEN3_5_TEXT,
+    "qwen3_5_moe_text": replace(
+        _QWEN3_5_TEXT,
+        defaults={
+            **_QWEN3_5,
+            "hidden_size": 2048,
+            "num_hidden_layers": 40,
+            "num_key_value_heads": 2,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+        feed_forward="experts",
+        mlp_names=MLPNames(*(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))),
+        mlp_size_option="shared_expert_intermediate_size",
+        shared_gate=True,
     ),
     "gemma3_text": TextModel(
         defaults={

@@ -1,10 +1,12 @@
-"""Reads a text config's options on positions and experts, and refuses what is not implemented."""
+"""Reads a text config's options on layers and positions, and refuses what is not implemented."""
 
 import math
 from typing import NoReturn
 
+from msgspec import structs
+
 from decoder_service.models.families import Config, TextModel
-from decoder_service.models.spec import ExpertSpec, Rope
+from decoder_service.models.spec import DeltaSpec, ExpertSpec, Rope
 from splitserve.protocol.errors import StartupError
 
 # Each with the value that turns it off.
@@ -12,7 +14,6 @@ _UNIMPLEMENTED: Config = {
     "quantization_config": None,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
-    "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
     "qk_layer_norms": False,
     "use_resampler": False,
@@ -20,7 +21,8 @@ _UNIMPLEMENTED: Config = {
     "use_bidirectional_attention": False,
     "is_causal": True,
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_PARTIAL = "partial_rotary_factor"
 
 
 def refuse(option: str, value: object) -> NoReturn:
@@ -34,6 +36,27 @@ def refuse_unimplemented(options: Config) -> None:
     for name, off in _UNIMPLEMENTED.items():
         if options.get(name) not in (None, off):
             refuse(name, options[name])
+
+
+def read_mixers(model: TextModel, text: Config) -> tuple[tuple[str, ...], DeltaSpec | None]:
+    """Each layer's kind of mixer, and the shapes of those that follow the delta rule."""
+    layers = range(text["num_hidden_layers"])
+    if model.mixer != "gated_delta":
+        return (model.mixer,) * len(layers), None
+    for name in "hidden_act", "output_gate_type":
+        if text.get(name, "silu") not in ("silu", "swish"):
+            refuse(name, text[name])
+    if text["linear_num_value_heads"] % text["linear_num_key_heads"]:
+        refuse("linear_num_key_heads", text["linear_num_key_heads"])
+    interval = text.get("full_attention_interval", 4)
+    kinds = text.get("layer_types") or [_LINEAR if (i + 1) % interval else _FULL for i in layers]
+    return tuple(model.mixer if kind == _LINEAR else "attention" for kind in kinds), DeltaSpec(
+        key_heads=text["linear_num_key_heads"],
+        value_heads=text["linear_num_value_heads"],
+        key_dim=text["linear_key_head_dim"],
+        value_dim=text["linear_value_head_dim"],
+        taps=text["linear_conv_kernel_dim"],
+    )
 
 
 def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], ExpertSpec | None]:
@@ -54,9 +77,10 @@ def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], Exper
     return kinds, ExpertSpec(
         count=count,
         chosen=own["num_experts_per_tok"],
-        size=own.get("moe_intermediate_size", own["intermediate_size"]),
+        size=own.get("moe_intermediate_size", own[model.mlp_size_option]),
         renormalize=own.get("norm_topk_prob", True),
-        shared="shared_intermediate_size" in own,
+        shared=model.mlp_size_option.startswith("shared"),
+        shared_gate=model.shared_gate,
     )
 
 
@@ -75,8 +99,9 @@ def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:
     if kinds := text.get("layer_types"):
         if len(kinds) != len(layers):
             raise ValueError("layer_types does not have one entry for each layer")
+        windowless = _FULL, _LINEAR if model.mixer == "gated_delta" else "attention"
         for kind in kinds:
-            if kind not in (_FULL, "attention") and (kind != _SLIDING or window is None):
+            if kind not in windowless and (kind != _SLIDING or window is None):
                 refuse("layer_types", kind)
         sliding = [kind == _SLIDING for kind in kinds]
     return tuple(window if slides else None for slides in sliding)
@@ -85,18 +110,18 @@ def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:
 def read_ropes(model: TextModel, text: Config) -> tuple[Rope, Rope | None]:
     """The rotary embedding, and that of the layers with a window if they have their own."""
     if "rope_local_base_freq" not in model.defaults:
-        return _read_rope(_rope_options(text), text["rope_theta"], text), None
+        return _read_rope(model, _rope_options(text), text["rope_theta"], text), None
     by_kind = text.get("rope_parameters") or {}
     if by_kind.keys() - {_FULL, _SLIDING}:
         refuse("rope_parameters", by_kind)
     full = {**(by_kind.get(_FULL) or {}), **(text.get("rope_scaling") or {})}
     return (
-        _read_rope(full, text["rope_theta"], text),
-        _read_rope(by_kind.get(_SLIDING) or {}, text["rope_local_base_freq"], text),
+        _read_rope(model, full, text["rope_theta"], text),
+        _read_rope(model, by_kind.get(_SLIDING) or {}, text["rope_local_base_freq"], text),
     )
 
 
-def read_rotary_axes(model: TextModel, text: Config, head_dim: int) -> tuple[int, ...]:
+def read_rotary_axes(model: TextModel, text: Config, width: int) -> tuple[int, ...]:
     """The axis that each frequency turns with: 0 is time, 1 height and 2 width."""
     options = _rope_options(text)
     if model.rotary_axes is None:
@@ -106,7 +131,7 @@ def read_rotary_axes(model: TextModel, text: Config, head_dim: int) -> tuple[int
     interleaved = model.rotary_axes == "interleaved"
     if options.get("mrope_interleaved", interleaved) != interleaved:
         refuse("mrope_interleaved", not interleaved)
-    sections, frequencies = options.get("mrope_section", text["mrope_section"]), head_dim // 2
+    sections, frequencies = options.get("mrope_section", text["mrope_section"]), width // 2
     if interleaved:
         return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(frequencies))
     if sum(sections) != frequencies:
@@ -119,8 +144,15 @@ def _rope_options(text: Config) -> Config:
     return text.get("rope_scaling") or text.get("rope_parameters") or {}
 
 
-def _read_rope(options: Config, default_theta: float, text: Config) -> Rope:
+def _read_rope(model: TextModel, options: Config, default_theta: float, text: Config) -> Rope:
     options = {name: value for name, value in options.items() if value is not None}
+    fraction = options.get(_PARTIAL, text.get(_PARTIAL, 1.0))
+    if fraction != 1 and _PARTIAL not in model.defaults:
+        refuse(_PARTIAL, fraction)
+    return structs.replace(_read_scaling(options, default_theta, text), fraction=fraction)
+
+
+def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
     refuse_unimplemented(options)
     if nested := options.keys() & {_FULL, _SLIDING}:
         refuse("rope_parameters", sorted(nested))

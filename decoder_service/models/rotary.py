@@ -20,9 +20,9 @@ class Rotary:
     """The cosines and sines of up to `rows` rows, for each of a model's ropes."""
 
     def __init__(self, spec: ModelSpec, ops: Ops, rows: int) -> None:
-        half, self._ops = spec.head_dim // 2, ops
+        half, self._ops = spec.rope.width(spec.head_dim) // 2, ops
         self._ropes = [
-            (frequencies(rope, spec.head_dim).to(ops.device), rope.gain)
+            (frequencies(rope, rope.width(spec.head_dim)).to(ops.device), rope.gain)
             for rope in (spec.rope, spec.window_rope)
             if rope is not None
         ]
@@ -39,9 +39,9 @@ class Rotary:
             yield partial(self._ops.rope_angles, positions, self._axes, *rope, *angles)
 
 
-def frequencies(rope: Rope, head_dim: int) -> Tensor:
-    """float32 [head_dim / 2], in radians for each position."""
-    plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+def frequencies(rope: Rope, width: int) -> Tensor:
+    """float32 [width / 2], in radians for each position."""
+    plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, width, 2).float() / width)
     few, many = rope.turns
     match rope.scaling:
         case "default":
@@ -53,11 +53,11 @@ def frequencies(rope: Rope, head_dim: int) -> Tensor:
             kept = ((turns - few) / max(many - few, 1e-9)).clamp(0, 1)
         case "yarn":  # it blends by a frequency's index, not by its turns
             first, last = (
-                head_dim / 2 * math.log(rope.trained_positions / (math.tau * count), rope.theta)
+                width / 2 * math.log(rope.trained_positions / (math.tau * count), rope.theta)
                 for count in (many, few)
             )
             if rope.truncate:
                 first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, head_dim - 1)
-            kept = 1 - ((torch.arange(head_dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+            first, last = max(first, 0), min(last, width - 1)
+            kept = 1 - ((torch.arange(width // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
     return (1 - kept) * plain / rope.factor + kept * plain

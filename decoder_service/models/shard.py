@@ -62,9 +62,11 @@ class Shard(Struct, frozen=True):
 
 def plan_shards(spec: ModelSpec, stages: int, tensor_ranks: int) -> tuple[Shard, ...]:
     """Every rank's shard, stage by stage."""
+    delta = spec.delta
     for flag, value, most, things in (
         ("--pp", stages, spec.layers, "layers"),
         ("--tp", tensor_ranks, spec.heads, "attention heads"),
+        *([("--tp", tensor_ranks, delta.value_heads, "value heads")] if delta else []),
     ):
         if not 1 <= value <= most:
             raise StartupError(

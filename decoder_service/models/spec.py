@@ -22,6 +22,25 @@ class Rope(Struct, frozen=True):
     turns: tuple[Positive, Positive] = (1.0, 1.0)
     truncate: bool = True  # yarn: the blend begins and ends at whole frequencies
     gain: float = 1.0  # yarn: scales the cosines and sines
+    fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # of each head, from its start, that turns
+
+    def width(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
+
+
+class DeltaSpec(Struct, frozen=True):
+    """The layers that follow the gated delta rule."""
+
+    key_heads: Count
+    value_heads: Count
+    key_dim: Count
+    value_dim: Count
+    taps: Annotated[int, Meta(ge=2, le=8)]  # of the convolution
+
+    @property
+    def group(self) -> int:
+        """How many value heads read each key head."""
+        return self.value_heads // self.key_heads
 
 
 class MLPNames(Struct, frozen=True):
@@ -38,6 +57,7 @@ class ExpertSpec(Struct, frozen=True):
     size: Count  # each one's `mlp_size`
     renormalize: bool  # the chosen ones' weights add up to 1
     shared: bool  # every token also takes the dense MLP
+    shared_gate: bool = False  # which a sigmoid of the token weighs
 
 
 class ExpertNames(Struct, frozen=True):
@@ -70,6 +90,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     hidden_size: Count
     mlp_size: Count
     experts: ExpertSpec | None
+    delta: DeltaSpec | None
     heads: Count
     kv_heads: Count
     head_dim: Count
@@ -87,6 +108,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     norm_offset: float  # added to every norm's weight
     head_norms: bool  # each query and key is normalised
     output_norms: bool  # so are the outputs of attention and MLP
+    attention_gate: bool  # a sigmoid of the token weighs each of attention's outputs
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool

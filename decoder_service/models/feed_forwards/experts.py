@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+_SHARED_GATE = "mlp.shared_expert_gate.weight"
+
+
 def _stacked(router: str, gate_up: str, down: str, transposed: bool = False) -> ExpertNames:
     return ExpertNames(router, gate_up, gate_up, down, transposed)
 
@@ -89,6 +92,8 @@ class Experts(Sublayer):
     def weight_shapes(spec: ModelSpec) -> Shapes:
         assert spec.experts is not None and spec.expert_names is not None
         shared = DenseMLP.weight_shapes(spec) if spec.experts.shared else {}
+        if spec.experts.shared_gate:
+            shared[_SHARED_GATE] = 1, spec.hidden_size
         return _routed_shapes(spec, spec.expert_names) | shared
 
     def __init__(self, reader: LayerReader) -> None:
@@ -112,11 +117,14 @@ class Experts(Sublayer):
         self._down = ops.pack_experts([down[own] for down in matrices(names.down)])
         self._router = ops.pack(reader.tensor(names.router))
         self._shared = DenseMLP(reader) if spec.experts.shared else None
+        self._gate = ops.pack(reader.tensor(_SHARED_GATE)) if spec.experts.shared_gate else None
 
     def tensors(self) -> "Iterator[Tensor]":
         yield from (*self._router.tensors, *self._gate_up.tensors, *self._down.tensors)
         if self._shared:
             yield from self._shared.tensors()
+        if self._gate:
+            yield from self._gate.tensors
 
     def buffers(self) -> dict[str, BufferShape]:
         experts = self._experts
@@ -142,7 +150,13 @@ class Experts(Sublayer):
         down = batch.buffers["experts down"].view(-1, self._down.out_features)
         own = gated[:, self._columns.own]
 
-        if self._shared:
+        if self._shared and self._gate:  # in buffers that the routed ones need only later
+            weight, shared = logits[:, :1], down[: len(x)]
+            yield partial(ops.linear, x, self._gate, weight, activation="sigmoid")
+            yield from self._shared.calls(batch, None, x, shared, None)
+            yield partial(ops.weighted_sum, shared, weight, out, residual)
+            residual = out
+        elif self._shared:
             yield from self._shared.calls(batch, None, x, out, residual)
             residual = out
         yield partial(ops.linear, x, self._router, logits)

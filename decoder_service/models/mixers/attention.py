@@ -32,7 +32,9 @@ class Attention(Sublayer):
     def weight_shapes(spec: ModelSpec) -> Shapes:
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         return {
-            **linear_shapes(_Q, queries, spec.hidden_size, spec.qkv_bias),
+            **linear_shapes(
+                _Q, queries * (1 + spec.attention_gate), spec.hidden_size, spec.qkv_bias
+            ),
             **linear_shapes(_K, keys, spec.hidden_size, spec.qkv_bias),
             **linear_shapes(_V, keys, spec.hidden_size, spec.qkv_bias),
             **linear_shapes(_OUTPUT, spec.hidden_size, queries, spec.output_bias),
@@ -42,14 +44,22 @@ class Attention(Sublayer):
     def __init__(self, reader: LayerReader) -> None:
         spec, shard, ops = reader.spec, reader.shard, reader.ops
         heads, kv_heads = shard.heads(spec), shard.kv_heads(spec)
+        gates = heads if spec.attention_gate else range(0)
         self._spec, self._window = spec, spec.windows[reader.index]
         self._columns = shard.columns(spec.heads, spec.head_dim)
-        self._widths = [len(part) * spec.head_dim for part in (heads, kv_heads, kv_heads)]
+        self._widths = [len(part) * spec.head_dim for part in (heads, kv_heads, kv_heads, gates)]
         group = spec.heads // spec.kv_heads
         self._kv_head_of = reader.indices([head // group - kv_heads.start for head in heads])
 
         keys = slice(kv_heads.start * spec.head_dim, kv_heads.stop * spec.head_dim)
-        self._qkv = ops.pack(*reader.linear((_Q, self._columns.own), (_K, keys), (_V, keys)))
+        parts = [(_Q, self._columns.own), (_K, keys), (_V, keys)]
+        if gates:  # each head's query is followed by its gate
+            dim = spec.head_dim
+            both = [
+                (_Q, slice(i * dim, (i + 1) * dim)) for i in range(2 * heads.start, 2 * heads.stop)
+            ]
+            parts = [*both[::2], *parts[1:], *both[1::2]]
+        self._qkv = ops.pack(*reader.linear(*parts))
         self._output = ops.pack(*reader.linear((_OUTPUT, shard.columns(spec.hidden_size).own)))
         self._head_norms = [reader.norm(name) for name in _HEAD_NORMS if spec.head_norms]
 
@@ -82,7 +92,7 @@ class Attention(Sublayer):
     ) -> Iterator[Call]:
         spec, ops, rows = self._spec, batch.ops, batch.metadata
         qkv, attended = batch.buffers["qkv"], batch.buffers["attended"]
-        q, k, v = qkv.split(self._widths, dim=1)
+        q, k, v, gates = qkv.split(self._widths, dim=1)
         cos, sin = batch.angles[-1 if self._window else 0]
         own, scale = attended[:, self._columns.own], spec.attention_scale
 
@@ -91,5 +101,7 @@ class Attention(Sublayer):
             yield partial(ops.norm, heads, weight, heads, spec.norm_eps)
         yield partial(ops.rope_kv, q, k, v, cos, sin, cache, rows)
         yield partial(ops.attention, q, cache, rows, own, scale, self._kv_head_of, self._window)
+        if spec.attention_gate:
+            yield partial(ops.gate, own, gates, "sigmoid")
         yield AllGather(attended, self._columns)
         yield partial(ops.linear, attended, self._output, out, residual)

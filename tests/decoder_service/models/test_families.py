@@ -43,7 +43,8 @@ def test_the_defaults_are_those_of_transformers(text_type):
         name: value for name, value in config.to_dict().items() if value is not None
     }
     # Those that transformers keeps elsewhere are compared in test_published_configs.py.
-    names = {name for name in ours if "rope" not in name} - {"sliding_window_pattern"}
+    elsewhere = {"sliding_window_pattern", "partial_rotary_factor"}
+    names = {name for name in ours if "rope" not in name} - elsewhere
     assert {name: ours[name] for name in names} == {name: theirs[name] for name in names}
 
 
