@@ -12,6 +12,7 @@ from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.scheduler import StepOutput
 from decoder_service.scheduler.sequence import Sequence, WaitReason
 from decoder_service.telemetry.instruments import Instruments, report_status
+from decoder_service.telemetry.steps import StepMeter
 from decoder_service.telemetry.timeline import ObservedRequest, Source, Timeline
 from shared.telemetry import logs, tracing
 from shared.telemetry.metrics import Metrics
@@ -20,12 +21,11 @@ from splitserve.protocol.records import Request, Status
 
 
 class Observer(Events):
-    """Once every open request has its first token, a step costs it one addition."""
-
     def __init__(self, model_name: str, status: Callable[[], Status]) -> None:
         self.metrics = Metrics(model_name)
         self._model_name = model_name
         self._instruments = Instruments(self.metrics, model_name)
+        self._steps = StepMeter(self.metrics)
         self._timelines: dict[Sequence, Timeline] = {}
         self._prefilling: dict[Sequence, Timeline] = {}  # first choices, admitted, with no token
         self._encodes: dict[Item, Span] = {}
@@ -81,6 +81,7 @@ class Observer(Events):
 
     def planned(self, plan: Plan) -> Plan:
         """The plan to send: a timed one if it has a part of a traced prompt."""
+        self._steps.planned(plan)
         if not self._prefilling:
             return plan
         traced = {s.slot: s for s, timeline in self._prefilling.items() if timeline.traced}
@@ -93,6 +94,7 @@ class Observer(Events):
 
     def returned(self, result: StepResult, progress: StepOutput) -> None:
         self._generated += len(progress.samples)
+        self._steps.returned(result.step, progress.samples)
         if not self._prefilling:
             return
         for timeline in self._prefilling.values():
@@ -100,7 +102,7 @@ class Observer(Events):
                 timeline.computed(chunk, result.timings)
         for sequence, _ in progress.samples:
             if answered := self._prefilling.pop(sequence, None):
-                answered.first_token()
+                answered.first_token(self._steps.follow(sequence) if answered.traced else None)
                 self._instruments.count_first_token(
                     answered, sequence.prompt_length, sequence.cached_tokens
                 )
@@ -134,6 +136,7 @@ class Observer(Events):
 
     def finished(self, sequence: Sequence) -> None:
         self._prefilling.pop(sequence, None)
+        self._steps.forget(sequence)
         self._timelines[sequence].choice_ended()
 
     def _mark(self, sequence: Sequence, name: str) -> None:

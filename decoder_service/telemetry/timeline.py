@@ -7,15 +7,18 @@
     ├─ prefill ─── load blocks, prefill chunk   (each rank's, from the timings of its steps)
     └─ decode
 
-The phases follow the first choice. No step after its first token leaves a span.
+The phases follow the first choice. No step after its first token leaves a span: `decode` sums
+them up.
 """
 
 import time
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from typing import Literal, Protocol
 
 from decoder_service.plan import Chunk, Timing
 from decoder_service.scheduler.sequence import Sequence, WaitReason
+from decoder_service.telemetry.steps import Pace
 from shared.telemetry import logs, tracing
 from shared.telemetry.rank_id import RankId
 from shared.telemetry.tracing import Span
@@ -55,6 +58,7 @@ class Timeline:
             },
         )
         self._blocked_ns: int | None = None  # since when it has lacked region blocks
+        self._pace: Pace | None = None
         self._enter("prepare")
 
     @property
@@ -100,8 +104,9 @@ class Timeline:
                 self._record("load blocks", rank, timing.load, copied)
             self._record("prefill chunk", rank, timing.compute, size)
 
-    def first_token(self) -> None:
+    def first_token(self, pace: Pace | None) -> None:
         self._enter("decode")
+        self._pace = pace
         waited = self.began["decode"] - self.began["prepare"]
         self.span.set_attribute("gen_ai.response.time_to_first_chunk", waited)
 
@@ -113,6 +118,8 @@ class Timeline:
         self.ended = self.ended or time.monotonic()
         if self.traced and self.generation is not None:
             self._describe(self.generation)
+        if pace := self._pace:
+            self._phase.set_attributes({f"splitserve.{k}": v for k, v in asdict(pace).items()})
         tracing.end(self._phase, outcome)
         tracing.end(self.span, outcome)
 

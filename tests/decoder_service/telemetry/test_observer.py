@@ -43,6 +43,11 @@ def chat_span(collector, trace_id):
     return span
 
 
+def pace_of(collector, trace_id):
+    [decode] = named(collector.trace(trace_id), "decode")
+    return {name.removeprefix("splitserve."): value for name, value in decode.attributes.items()}
+
+
 def scrape_of(engine):
     return Scrape(engine.observer.metrics.render().decode())
 
@@ -144,6 +149,40 @@ async def test_a_preemption_is_an_event_and_its_recomputation_adds_no_span(tiny)
     assert not chat_span(collector, urgent).events
     assert set(chat_span(collector, patient).events) == {"preempted", "resumed"}
     assert len(collector.trace(patient)) == len(collector.trace(urgent))
+    stalled = pace_of(collector, patient)
+    assert stalled["other_prompt_tokens"] == 0  # what it computed again was its own
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+@asynchronous
+async def test_a_stream_beside_a_long_prefill_differs_from_one_alone(tiny, overlapped):
+    stream, long = chat("Hello.", max_tokens=100, ignore_eos=True), chat(STORY * 10, max_tokens=1)
+    with exported() as collector:
+        async with engine_on(tiny, async_scheduling=overlapped, prefix_cache=False) as engine:
+            alone, first = await traced(engine, stream), scrape_of(engine)
+            beside, headers = new_trace()
+            with engine.observer.call("call", headers.items(), "test"):
+                replies = engine.generate(stream, "test")
+                await anext(replies)
+            loop = engine._components.loop
+            with mock.patch.object(loop.scheduler, "plan", return_value=None):
+                prefill = asyncio.create_task(answer(engine, long))
+                await until(lambda: sum(engine.status().waiting.values()))
+                await asyncio.sleep(0.2)
+            loop.resume()
+            usage = [reply async for reply in replies][-1].usage
+            prompt, last = (await prefill).usage.prompt_tokens, scrape_of(engine)
+
+    alone, beside = pace_of(collector, alone), pace_of(collector, beside)
+    assert alone["steps"] == beside["steps"] == 99
+    assert (alone["other_prompt_tokens"], beside["other_prompt_tokens"]) == (0, prompt)
+    assert alone["longest_gap_s"] > 0 and beside["longest_gap_s"] > 0.1
+
+    assert first("splitserve_step_duration_seconds_count") == 100
+    assert first("splitserve_iteration_tokens_total_bucket", le="1.0") == 99
+    assert last("splitserve_iteration_tokens_total_sum") == 2 * (usage.prompt_tokens + 99) + prompt
+    assert last("splitserve_inter_token_latency_seconds_count") == 2 * 99
+    assert last("splitserve_inter_token_latency_seconds_sum") > beside["longest_gap_s"]
 
 
 @asynchronous

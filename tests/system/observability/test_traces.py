@@ -13,6 +13,7 @@ from splitserve import Client
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1 import inference_pb2_grpc
 from tests.support.calls import CHAT, chat_body
+from tests.support.examples import examples, page, run_example
 from tests.support.pictures import picture
 from tests.support.servers import serve, wait_for
 from tests.support.telemetry import CALLER_SPAN, PROTOCOLS, Scrape, collecting, named, new_trace
@@ -121,6 +122,35 @@ def test_a_call_that_the_edge_refuses_is_traced_and_counted_and_a_probe_is_not(o
     assert (span.failed, span.attributes["error.type"]) == (True, "INVALID_ARGUMENT")
     assert not collector.trace(probe)
     assert scrape("splitserve_requests_total", outcome="INVALID_ARGUMENT", model_name="tiny") == 1
+
+
+def test_a_streams_trace_shows_the_long_prompt_that_it_ran_beside(observed, tmp_path):
+    server, collector = observed
+
+    def stream_while(other_body):
+        """Its `decode` span, and the prompt tokens that were computed for the other request."""
+        trace_id, headers = new_trace()
+        body = chat_body("Hello.", max_tokens=4000, ignore_eos=True, stream=True)
+        with http_to(server) as http, http.stream("POST", CHAT, json=body, headers=headers) as sse:
+            lines = sse.iter_lines()
+            next(lines)
+            usage = http.post(CHAT, json=other_body).json()["usage"]
+        spans = whole_trace(collector, trace_id, f"POST {CHAT}")
+        [decode], [chat] = named(spans, "decode"), named(spans, "chat tiny")
+        pace = decode.attributes
+        assert pace["splitserve.steps"] == chat.attributes["gen_ai.usage.output_tokens"] - 1
+        assert 0 < pace["splitserve.longest_gap_s"] < (decode.end - decode.start) / 1e9
+        computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+        assert pace["splitserve.other_prompt_tokens"] == computed
+        return computed
+
+    long = chat_body("Once upon a time there was a long prompt. " * 30, max_tokens=8)
+    assert stream_while(long) > 250
+    assert stream_while(long) <= 16  # now the prefix cache has it
+
+    [totals] = [code for _, code in examples(page("observability.md")) if "/metrics" in code]
+    samples = Scrape(run_example("sh", totals, server, tmp_path)).samples
+    assert len(samples) == 6 and all(sample.value > 0 for sample in samples)
 
 
 @pytest.mark.long
