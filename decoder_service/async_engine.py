@@ -9,6 +9,8 @@ from functools import partial
 from itertools import chain
 from typing import Literal, NoReturn
 
+from msgspec.structs import replace
+
 from decoder_service.encoder_client import EncoderClient
 from decoder_service.engine.aborts import AbortedError, Aborts
 from decoder_service.executor import Pipeline
@@ -19,6 +21,8 @@ from decoder_service.scheduler.pages import PagePool
 from decoder_service.scheduler.sequence import WaitReason
 from decoder_service.startup import Components, start_components
 from decoder_service.telemetry import Observer
+from decoder_service.update.gate import cut_off
+from decoder_service.update.updater import WeightUpdater
 from shared.model.fingerprint import fingerprint
 from splitserve.protocol.errors import InvalidRequestError, NotFoundError, UnavailableError
 from splitserve.protocol.records import (
@@ -53,6 +57,7 @@ class AsyncEngine:
         self.observer = Observer(self._names[0], self.status)
         self._limiter = RequestLimiter(settings)
         self._aborts = Aborts()
+        self._updater = WeightUpdater(settings, self._started, self._serve)
         self._components: Components | None = None
         self._draining = False
 
@@ -86,8 +91,9 @@ class AsyncEngine:
             async with (
                 start_components(self._settings, self.observer) as components,
                 aclosing(components.input_processor),
+                aclosing(self._updater),
             ):
-                self._components = components
+                self._serve(components)
                 on_ready()
                 log.info("Ready, with the %s kernels.", components.pipeline.workers[0].kernels)
                 try:
@@ -109,6 +115,13 @@ class AsyncEngine:
 
     async def wake(self, tags: tuple[str, ...]) -> None:
         await self._started().sleep.wake(tags)
+
+    async def update_weights(self, model: str, revision: str | None = None) -> ModelInfo:
+        """New requests wait. Open ones get --drain-timeout, and the rest an UnavailableError."""
+        if self.state in ("starting", "draining"):
+            raise UnavailableError(self.not_ready())
+        await self._updater.update(model, revision)
+        return self.model_info()
 
     def reset_prefix_cache(self) -> None:
         self._started().loop.scheduler.pages.forget()
@@ -133,36 +146,39 @@ class AsyncEngine:
 
     async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Reply, None]:
         """Closing the stream, at any point, frees all that the request holds."""
-        components = self._accept(request)
-        processor = components.input_processor
+        components, gate = self._accept(request), self._updater.gate
         async with AsyncExitStack() as held:
             timeline = held.enter_context(self.observer.request(request))
-            processor.check(request)
+            components.input_processor.check(request)
             reserve = held.enter_context(self._limiter.enter(request))
             try:
                 with timeline.preparing():
                     async with self._aborts.interrupting(request_id):
-                        context = components.model.max_length
+                        await gate.until_open()
+                        components, cohort = self._started(), held.enter_context(gate.joined())
+                        processor, context = components.input_processor, components.model.max_length
                         request = await components.documents.with_pages(request, reserve, context)
                         generation, options = await processor.prepare(request, request_id)
                         if options is not None:
                             await held.enter_async_context(components.pipeline.registered(options))
             except AbortedError:
                 for last in _aborted(range(request.choices), request.sampling.seed, Usage(0, 0, 0)):
-                    yield last
+                    yield replace(last, checkpoint_digest=components.model.checkpoint.digest())
                 return
             if not self.alive:
                 raise UnavailableError("The server has stopped.")
+            if cohort is not gate.cohort:
+                raise cut_off()
             log.debug("Queued.", extra={"request_id": request_id})
             self.observer.queued(timeline, generation)
-            loop = components.loop
+            loop, digest = components.loop, components.model.checkpoint.digest()
             abort = partial(loop.fail, generation, AbortedError())
             held.enter_context(self._aborts.calling(request_id, abort))
             try:
                 components.supervisor.check(generation)
                 loop.add(generation)
                 while (reply := await generation.next_reply()) is not None:
-                    yield reply
+                    yield replace(reply, checkpoint_digest=digest)
             except AbortedError:
                 unfinished = [
                     i for i in range(request.choices) if i not in generation.finish_reasons
@@ -170,7 +186,7 @@ class AsyncEngine:
                 generation.finish_reasons.update(dict.fromkeys(unfinished, "abort"))
                 seed = generation.sequences[0].sampler.seed
                 for last in _aborted(unfinished, seed, generation.usage):
-                    yield last
+                    yield replace(last, checkpoint_digest=digest)
             finally:
                 loop.remove(generation)
 
@@ -209,17 +225,21 @@ class AsyncEngine:
         if (components := self._components) is None:
             return Status(state=self.state)
         scheduler = components.loop.scheduler
-        waits = scheduler.waits()
+        waits, held_back = scheduler.waits(), self._updater.gate.waiting
+        waiting = {reason.value: waits[reason] for reason in WaitReason}
         return Status(
             state=self.state,
             running=len(scheduler.running) - waits[WaitReason.ENCODER],
-            waiting={reason.value: waits[reason] for reason in WaitReason},
+            waiting=waiting | {"update": held_back} if held_back else waiting,
             preemptions=scheduler.preemptions,
             restarts=components.supervisor.restarts,
             encoders=components.encoders.status() if components.encoders else (),
             workers=components.pipeline.workers,
             kv_cache=_pool_status(scheduler.pages),
             region=_pool_status(scheduler.blocks, scheduler.blocks.quarantined),
+            checkpoint_digest=components.model.checkpoint.digest(),
+            weight_updates=self._updater.count,
+            updating=self._updater.busy,
         )
 
     def _accept(self, request: Request) -> Components:
@@ -239,6 +259,9 @@ class AsyncEngine:
             and not components.supervisor.recovering
             and components.loop.watchdog.overdue
         )
+
+    def _serve(self, components: Components) -> None:
+        self._components = components
 
     def _started(self) -> Components:
         if self._components is None:

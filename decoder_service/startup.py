@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
-from decoder_service.encoder_client import EncoderClient
+from decoder_service.encoder_client import EncoderClient, WantedTower
 from decoder_service.engine.loop import StepLoop
 from decoder_service.engine.recovery.supervisor import Supervisor
 from decoder_service.engine.sleep import SleepController
@@ -24,6 +25,8 @@ from decoder_service.scheduler.blocks import BlockPool, NoRegion
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.telemetry import Observer
 from shared.model.paging import PAGE_TOKENS
+from shared.model.snapshot import TOWER_FILES, Files, only
+from shared.model.tower_hash import TowerHash
 from shared.region import Region
 from splitserve.protocol.errors import StartupError, UnavailableError
 from splitserve.settings import DecoderSettings
@@ -45,6 +48,8 @@ class Components:
     supervisor: Supervisor
     sleep: SleepController
     documents: DocumentProcessor
+    media: MediaProcessor
+    tower_hash: TowerHash  # as at the start; every update has its names and shapes
 
 
 @asynccontextmanager
@@ -52,7 +57,7 @@ async def start_components(
     settings: DecoderSettings, observer: Observer
 ) -> AsyncIterator[Components]:
     async with AsyncExitStack() as stack:
-        model = await _in_background(partial(ServedModel.open, settings))
+        model = await in_background(partial(ServedModel.open, settings))
         region = None
         if model.spec.media_kinds:
             region = Region.create(model.region_geometry(settings))
@@ -71,13 +76,15 @@ async def start_components(
         starting = asyncio.create_task(pipeline.start())
         stack.push_async_callback(_cancel, starting)
 
-        digest = await _in_background(model.checkpoint.digest)
+        await in_background(model.checkpoint.digest)
+        tower_hash = await in_background(model.hash_tower)
         encoders = None
         if region:
-            encoders = EncoderClient(settings, digest, model.dtype, region)
+            wanted = wanted_tower(model, tower_hash, model.files, settings.model)
+            encoders = EncoderClient(settings, wanted, model.dtype, region)
             stack.push_async_callback(encoders.stop)
             await encoders.start()
-        describe = encoders.describe if encoders else None
+        describe, digest = encoders.describe if encoders else None, tower_hash.hexdigest()
         media_inputs = MediaProcessor(settings, model.spec.media_kinds, digest, describe)
         input_processor = await asyncio.to_thread(InputProcessor, settings, model, media_inputs)
         await starting
@@ -98,9 +105,25 @@ async def start_components(
         sleep = SleepController(loop, pipeline, encoders, supervisor)
         draw = encoders.draw_pages if encoders else None
         documents = DocumentProcessor(settings, model.spec.media_kinds, draw)
-        yield Components(
-            model, input_processor, encoders, pipeline, loop, supervisor, sleep, documents
-        )
+        parts = model, input_processor, encoders, pipeline, loop, supervisor, sleep, documents
+        yield Components(*parts, media_inputs, tower_hash)
+
+
+def wanted_tower(
+    model: ServedModel, hashed: TowerHash, files: Files, name: str, from_update: bool = False
+) -> WantedTower:
+    """`name` is the folder or the hub name that was given, and `files` are those found there."""
+    checkpoint = model.checkpoint
+    on_hub = checkpoint.origin != Path(name).expanduser()
+    return WantedTower(
+        checkpoint_digest=checkpoint.digest(),
+        weights_digest=hashed.hexdigest(),
+        files=only(files, *TOWER_FILES),
+        model=name if on_hub else str(checkpoint.origin.absolute()),
+        revision=checkpoint.origin.name if on_hub else None,  # the cache's folders are commits
+        folder=str(checkpoint.folder.absolute()),
+        from_update=from_update,
+    )
 
 
 async def _meet_encoders(settings: DecoderSettings, encoders: EncoderClient) -> None:
@@ -147,7 +170,7 @@ async def _cancel(task: asyncio.Task[None]) -> None:
     await asyncio.gather(task, return_exceptions=True)
 
 
-async def _in_background(job: Callable[[], T]) -> T:
+async def in_background(job: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, except that the process's exit does not wait for the job."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

@@ -17,6 +17,7 @@ from encoder_service.observer import EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import EncoderSleep
+from encoder_service.update import TowerUpdater
 from encoder_service.work_queue import BatchLimits, WorkQueue
 from shared import heap
 from shared.model.checkpoint import Checkpoint
@@ -83,9 +84,12 @@ async def serving(
         return "draining" if draining else "sleeping" if sleep.level else "ready"
 
     server = rpc.create_server(settings, [_SERVICE], lambda name: not name or state() == "ready")
-    servicer = EncoderServicer(model, work, regions, sleep, profile, observer, on_work, settings)
+    updater = TowerUpdater(model, sleep)
+    parts = model, work, regions, sleep, updater, profile, observer
+    servicer = EncoderServicer(*parts, on_work, settings)
     encoder_pb2_grpc.add_EncoderServicer_to_server(servicer, server)
     async with AsyncExitStack() as stack:
+        stack.callback(updater.close)
         url = ""
         if http:
             from encoder_service.api.probes import create_app

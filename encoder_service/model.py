@@ -4,17 +4,21 @@ import gc
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+from blake3 import blake3
+from msgspec import Struct, json
 from torch import Tensor
 
 from encoder_service.families import Adapter, Setup, load_adapter
+from encoder_service.families.configs import tower_settings
 from shared import heap
 from shared.device import Copy, Device, open_device, resolve
 from shared.model.checkpoint import Checkpoint
 from shared.model.fingerprint import fingerprint
+from shared.model.snapshot import TOWER_FILES, Files
 from shared.ops import Ops, load_ops
 from splitserve.protocol.errors import StartupError
 from splitserve.settings import EncoderSettings
@@ -24,14 +28,28 @@ from splitserve.settings import EncoderSettings
 _BATCH_PATCHES = {"cuda": 8192, "cpu": 0}
 
 
+@dataclass(frozen=True)
+class Tower:
+    """All of it but the values of its weights, and so all that an update keeps."""
+
+    files: Files = field(compare=False)  # as they were read, since a trainer may save over them
+    processors: dict[str, type[Struct]]
+    settings: dict[str, Any]  # what counts in those files
+    preprocessing: str  # as the adapter itself has read it
+    weight_names: frozenset[str]
+
+
 @dataclass
 class EncoderModel:
     settings: EncoderSettings
     checkpoint: Checkpoint
-    digest: str  # of the checkpoint
+    digest: str  # of the checkpoint; empty once an update has replaced the tower
     dtype: str
     device: Device
     ops: Ops
+    tower: Tower
+    weights_digest: str = ""  # of tower and projector
+    tower_digest: str = ""  # of those, and their settings
     fingerprint: str = ""
     batch_rows: int = 0  # the most in pieces that run together; a larger piece runs alone
     loaded: Adapter[Any] | None = None  # None in a sleep of level 2
@@ -43,15 +61,34 @@ class EncoderModel:
         torch.set_num_threads(1)  # the bits of torch's own operations change with their threads
         dtype = checkpoint.dtype(settings.dtype)
         device = open_device(resolve(settings.device))
+        ops = load_ops(device.place)
         with ThreadPoolExecutor(1) as beside:
             digest = beside.submit(checkpoint.digest)
-            model = cls(settings, checkpoint, "", dtype, device, load_ops(device.place))
-            model.loaded = model._read(checkpoint)
+            adapter, tower, weights_digest = _read(checkpoint, settings, dtype, device, ops)
         heap.trim()
-        model.digest = digest.result()
-        model.fingerprint = model._fingerprint_with(model.loaded)
-        model.batch_rows = _BATCH_PATCHES[device.place.type] // model.loaded.patches_per_row
+        model = cls(
+            settings, checkpoint, digest.result(), dtype, device, ops, tower, loaded=adapter
+        )
+        model.weights_digest = weights_digest
+        model.tower_digest, model.fingerprint = model.identity_with(weights_digest)
+        model.batch_rows = _BATCH_PATCHES[device.place.type] // adapter.patches_per_row
         return model
+
+    def identity_with(self, weights_digest: str) -> tuple[str, str]:
+        """The tower's digest and the fingerprint that it would have with those weights."""
+        facts = json.encode([weights_digest, self.tower.settings], order="sorted")
+        tower_digest = blake3(facts).hexdigest()
+        hardware = self.device.kind, self.ops.name, self.ops.build
+        parts = tower_digest, self.dtype, self.tower.preprocessing, *hardware
+        return tower_digest, fingerprint(*parts)
+
+    def use(self, checkpoint: Checkpoint, weights_digest: str) -> None:
+        """Where the next wake from level 2 reads. Other weights need that sleep first."""
+        self.checkpoint = checkpoint
+        if weights_digest != self.weights_digest:
+            assert self.loaded is None
+            self.digest, self.weights_digest = "", weights_digest
+            self.tower_digest, self.fingerprint = self.identity_with(weights_digest)
 
     @property
     def adapter(self) -> Adapter[Any]:
@@ -102,18 +139,23 @@ class EncoderModel:
             self.loaded = self._read_again()
         self.device.release()
 
-    def _read(self, checkpoint: Checkpoint) -> Adapter[Any]:
-        dtype, most_pixels = getattr(torch, self.dtype), self.settings.max_image_pixels
-        with self.device.loading():
-            return load_adapter(Setup(checkpoint, dtype, self.ops, most_pixels, self.device.place))
-
     def _read_again(self) -> Adapter[Any]:
-        if not self.checkpoint.has_changed():
-            adapter = self._read(self.checkpoint)
-            if self._fingerprint_with(adapter) == self.fingerprint:
-                return adapter
-        raise StartupError("The checkpoint has changed since the start.")
+        """The language model beside the tower may have changed."""
+        checkpoint = Checkpoint(self.checkpoint.folder, self.checkpoint.origin)
+        adapter, tower, digest = _read(checkpoint, self.settings, self.dtype, self.device, self.ops)
+        if (digest, tower) != (self.weights_digest, self.tower):
+            raise StartupError("The checkpoint's tower has changed.")
+        return adapter
 
-    def _fingerprint_with(self, adapter: Adapter[Any]) -> str:
-        hardware = self.device.kind, self.ops.name, self.ops.build
-        return fingerprint(self.digest, self.dtype, adapter.preprocessing, *hardware)
+
+def _read(
+    checkpoint: Checkpoint, settings: EncoderSettings, dtype: str, device: Device, ops: Ops
+) -> tuple[Adapter[Any], Tower, str]:
+    """The digest is of the very weights that were loaded, whoever writes the files meanwhile."""
+    files = checkpoint.read_files(*TOWER_FILES)
+    setup = Setup(checkpoint, getattr(torch, dtype), ops, settings.max_image_pixels, device.place)
+    with device.loading():
+        adapter = load_adapter(setup)
+    counted, names = tower_settings(checkpoint, setup.processors), frozenset(setup.weights.shapes)
+    tower = Tower(files, setup.processors, counted, adapter.preprocessing, names)
+    return adapter, tower, setup.weights.hexdigest()

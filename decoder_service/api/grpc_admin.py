@@ -12,6 +12,7 @@ from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import ProfileKind
 from splitserve.protocol.strict_json import shorten
 from splitserve.v1 import admin_pb2 as pb
+from splitserve.v1.inference_pb2 import ModelInfo
 
 if TYPE_CHECKING:
     from decoder_service.async_engine import AsyncEngine
@@ -64,6 +65,12 @@ class Admin:
         async with answering("AbortRequests", context):
             aborted = self._engine.abort(_small(payload, pb.RequestIds).request_ids)
             return pb.RequestIds(request_ids=aborted).SerializeToString()
+
+    async def update_weights(self, payload: bytes, context: rpc.Context) -> bytes:
+        async with answering("UpdateWeights", context):
+            request = _small(payload, pb.UpdateWeightsRequest)
+            info = await self._engine.update_weights(request.model, request.revision or None)
+            return wire.to_proto(info, ModelInfo).SerializeToString()
 
     def _status(self) -> bytes:
         return wire.to_proto(self._engine.status(), pb.Status).SerializeToString()

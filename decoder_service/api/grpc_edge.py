@@ -58,6 +58,7 @@ def create_grpc_server(
             "StopProfile": stream(admin.stop_profile),
             "ResetPrefixCache": unary(admin.reset_prefix_cache),
             "AbortRequests": unary(admin.abort_requests),
+            "UpdateWeights": unary(admin.update_weights),
         },
     }
     server = rpc.create_server(settings, list(services), is_serving, refuse)

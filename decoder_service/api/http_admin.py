@@ -48,6 +48,12 @@ class AdminRoutes:
         options.finish()
         await exchange.answer({"request_ids": self._engine.abort(request_ids)})
 
+    async def update_weights(self, exchange: HttpExchange) -> None:
+        options = await self._options(exchange)
+        model, revision = options.require("model", str), options.take("revision", str, "")
+        options.finish()
+        await exchange.answer(await self._engine.update_weights(model, revision or None))
+
     async def _options(self, exchange: HttpExchange) -> Fields:
         """From the query, from a JSON body, or from both."""
         body = await exchange.read(self._reader, _object_or_nothing)

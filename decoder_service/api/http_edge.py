@@ -77,6 +77,14 @@ def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSe
             "POST", "/reset_prefix_cache", admin.reset_prefix_cache, keys, changes_state=True
         ),
         _Endpoint("POST", "/abort_requests", admin.abort_requests, keys, changes_state=True),
+        _Endpoint(
+            "POST",
+            "/update_weights",
+            admin.update_weights,
+            keys,
+            changes_state=True,
+            names_path=True,
+        ),
         _Endpoint("GET", "/v1/models", edge.models, keys),
         _Endpoint("GET", "/v1/models/{name:path}", edge.model, keys),
         _Endpoint("GET", "/health", edge.health, None),
@@ -120,6 +128,7 @@ class _Endpoint:
     keys: Keys | None  # None: open to all
     observer: Observer | None = None  # None: neither traced nor counted, and logged for debugging
     changes_state: bool = False
+    names_path: bool = False
     dialect: type[Writer] = openai_format.CompletionWriter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -145,7 +154,9 @@ class _Endpoint:
         if authorization is None and (key := exchange.headers.get("x-api-key")):
             authorization = f"Bearer {key}"  # as Anthropic's clients send it
         if self.keys is not None:
-            self.keys.check(authorization, changes_state=self.changes_state)
+            self.keys.check(
+                authorization, changes_state=self.changes_state, names_path=self.names_path
+            )
         # Any page may post a form to a server on its visitor's machine. With this header, the
         # browser asks first, and so --allowed-origins decides.
         if self.changes_state and authorization is None and "origin" in exchange.headers:

@@ -2,6 +2,7 @@
 
 from decoder_service.encoder_client.client import EncoderClient
 from decoder_service.encoder_client.priority import Priority
+from decoder_service.encoder_client.tower import WantedTower
 from shared.region import BlocksBusyError
 
-__all__ = ["BlocksBusyError", "EncoderClient", "Priority"]
+__all__ = ["BlocksBusyError", "EncoderClient", "Priority", "WantedTower"]

@@ -11,6 +11,7 @@ from decoder_service.encoder_client.calls import EncoderLostError, EncoderRefuse
 from decoder_service.encoder_client.link import EncoderLink
 from decoder_service.encoder_client.pool import EncoderPool
 from decoder_service.encoder_client.priority import Priority
+from decoder_service.encoder_client.tower import TowerIdentity, TowerPin, WantedTower
 from shared.model.layout import DrawnPage, Layout, MediaItem
 from shared.region import Grant, Mapping, Region, RowWrite
 from shared.telemetry import tracing
@@ -31,9 +32,9 @@ _PAUSE_S = 0.2
 
 class EncoderClient:
     def __init__(
-        self, settings: DecoderSettings, model_digest: str, dtype: str, region: Region
+        self, settings: DecoderSettings, tower: WantedTower, dtype: str, region: Region
     ) -> None:
-        self._pool = EncoderPool(settings, model_digest, dtype)
+        self._pool = EncoderPool(settings, TowerPin(tower, dtype))
         self._timeout_s = settings.encoder_timeout
         self._region = region
         self._mapping: Mapping | None = None  # for rows that come in the stream
@@ -42,7 +43,7 @@ class EncoderClient:
     @property
     def fingerprint(self) -> str | None:
         """That of all encoders in use; None until the first has been accepted."""
-        return self._pool.fingerprint
+        return self._pool.pin.identity.fingerprint or None
 
     @property
     def sleep_level(self) -> int:
@@ -141,6 +142,29 @@ class EncoderClient:
         except UnavailableError:
             decoder.sleep_level = level
             raise
+
+    async def check_tower(self, wanted: WantedTower) -> TowerIdentity:
+        """Who the encoders would be with that tower. Raises unless all in use could take it."""
+        pin = self._pool.pin
+        if not self.fingerprint:  # the first to come is asked
+            return TowerIdentity()
+        if (wanted.weights_digest, wanted.files) == (pin.wanted.weights_digest, pin.wanted.files):
+            return pin.identity
+        await self._pool.until_settled("No encoder can check the tower")
+        identities = await self._pool.on_each(lambda link: link.check_tower(wanted))
+        if (identity := next(filter(None, identities), None)) is None:
+            raise UnavailableError(
+                "The encoders were lost while they checked the tower; try again."
+            )
+        return identity
+
+    def use_tower(self, wanted: WantedTower, identity: TowerIdentity) -> None:
+        """From now on no call goes to an encoder with another tower. Each is given this one."""
+        self._pool.repin(wanted, identity)
+
+    async def until_towers_follow(self) -> None:
+        if self.fingerprint:
+            await self._pool.until_settled("The weights are replaced, but no encoder has the tower")
 
     async def start_profile(self, kind: ProfileKind) -> None:
         """An encoder that cannot join is logged and left out: its device may be another kind."""

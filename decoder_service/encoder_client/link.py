@@ -3,17 +3,24 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 import grpc
-import msgspec
 
 from decoder_service.encoder_client.admin import EncoderAdminClient
+from decoder_service.encoder_client.tower import (
+    OTHER_WEIGHTS,
+    EncoderIdentity,
+    TowerIdentity,
+    TowerPin,
+    WantedTower,
+)
 from shared.serving import rpc
-from splitserve.protocol.errors import UnavailableError
+from splitserve.protocol.errors import SplitserveError, UnavailableError
 from splitserve.protocol.records import EncoderStatus
 from splitserve.settings import DecoderSettings
 from splitserve.v1 import encoder_pb2 as pb
@@ -26,16 +33,12 @@ SLEEPING = "sleeping"
 CONNECTING = "connecting"
 UNREACHABLE = "unreachable"
 HUNG = "hung"
+UPDATING = "updating"  # it has another tower, and is about to be given ours
 _HANDSHAKE_INTERVAL_S = 1.0
 _IDLE_INTERVALS = 3  # between handshakes with an encoder that has nothing to do
 _HANDSHAKE_TIMEOUT_S = 5.0
 _RECONNECT_INTERVAL_S = 0.1
-
-
-class EncoderIdentity(msgspec.Struct, frozen=True):
-    model_digest: str
-    dtype: str
-    fingerprint: str
+_TOWER_RETRY_S = 5.0
 
 
 @dataclass
@@ -55,7 +58,7 @@ class EncoderLink:
         name: str,
         settings: DecoderSettings,
         decoder: DecoderState,
-        objection: Callable[[EncoderIdentity], str | None],
+        pin: TowerPin,
         on_change: Callable[[], None],
     ) -> None:
         self.address = address
@@ -69,9 +72,12 @@ class EncoderLink:
         self._channel = rpc.open_channel(address, settings, name)
         self.stub = encoder_pb2_grpc.EncoderStub(self._channel)
         self.admin = EncoderAdminClient(address, self.stub, settings)
-        self._decoder, self._objection, self._on_change = decoder, objection, on_change
+        self._decoder, self._pin, self._on_change = decoder, pin, on_change
         self._info = pb.EncoderInfo()  # from the last handshake that was answered
         self._accepted = False
+        self._offered: WantedTower | None = None  # and not taken, by this life of the encoder
+        self._retry_at = 0.0
+        self._tower_failure = ""  # why not
         self._others_pieces = 0
         self._doubt = asyncio.Event()
         self._turn = asyncio.Lock()  # of handshakes, so that an old one cannot undo a newer one
@@ -93,6 +99,10 @@ class EncoderLink:
     def present(self) -> bool:
         """Whether it answered the last handshake and was accepted."""
         return self.state == READY or self.state.startswith(SLEEPING)
+
+    @property
+    def refused(self) -> bool:
+        return self.state.startswith("refused")
 
     @property
     def load(self) -> tuple[int, int]:
@@ -119,6 +129,21 @@ class EncoderLink:
         self._set_state(state)
         self._doubt.set()
 
+    def review(self) -> None:
+        """The pinned tower may have changed."""
+        if self.present and self._pin.is_foreign(self._identity):
+            self.distrust(UPDATING)
+
+    async def check_tower(self, wanted: WantedTower) -> TowerIdentity | None:
+        """Who it would be with that tower. Raises if it is in use here and could not take it."""
+        await self._refresh_if_there()
+        if not self.present:
+            return None
+        identity = await self.admin.identify(wanted)
+        if identity.tower_digest != self._info.tower_digest:
+            await self.admin.update(wanted, self._decoder.decoder_id, dry_run=True)
+        return identity
+
     async def follow_into_sleep(self) -> None:
         """Put the encoder to sleep beside this decoder, unless another decoder uses it."""
         await self._refresh_if_there()
@@ -138,14 +163,23 @@ class EncoderLink:
             try:
                 await self.admin.wake()
             except UnavailableError:
+                if self._pin.wanted.from_update:  # the folder that it read may be gone
+                    with suppress(SplitserveError):
+                        await self.admin.update(self._pin.wanted, self._decoder.decoder_id)
+                        await self.admin.wake()
                 await self._refresh_if_there()
                 if self.state.startswith(SLEEPING):
                     raise
             await self._refresh_if_there()
 
+    @property
+    def _identity(self) -> EncoderIdentity:
+        info = self._info
+        return EncoderIdentity(info.model_digest, info.tower_digest, info.dtype, info.fingerprint)
+
     def _set_state(self, state: str) -> None:
         if state != self.state:
-            expected = state in (READY, SLEEPING) or CONNECTING in (state, self.state)
+            expected = state in (READY, SLEEPING, UPDATING) or CONNECTING in (state, self.state)
             level = logging.INFO if expected and "refused" not in state else logging.WARNING
             awaited = (self.state, state) == (CONNECTING, UNREACHABLE)  # as at every start
             log.log(
@@ -157,6 +191,9 @@ class EncoderLink:
     async def _watch(self) -> NoReturn:
         while True:
             await self._refresh()
+            if self.state == UPDATING or (self._offered and time.monotonic() >= self._retry_at):
+                await self._offer_tower()
+                continue
             # It has restarted while we sleep, or its last other user has left.
             if not self._info.users and self._info.sleep_level < self._decoder.sleep_level:
                 with suppress(UnavailableError):
@@ -164,6 +201,20 @@ class EncoderLink:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._interval_s()):
                     await self._doubt.wait()
+
+    async def _offer_tower(self) -> None:
+        """To one that has joined or restarted since an update, as to one that was there."""
+        pin, wanted, failure = self._pin, self._pin.wanted, ""
+        try:
+            identity = await self.admin.identify(wanted)
+            if pin.wanted is wanted and not pin.identity.tower_digest:
+                pin.identity = TowerIdentity(identity.tower_digest, pin.identity.fingerprint)
+            if pin.is_foreign(self._identity) and pin.may_replace(self._identity):
+                await self.admin.update(wanted, self._decoder.decoder_id)
+        except SplitserveError as error:
+            failure = f"it has other weights. {str(error).rstrip('.')}"
+        self._offered, self._tower_failure = wanted, failure
+        self._retry_at = time.monotonic() + _TOWER_RETRY_S
 
     def _interval_s(self) -> float:
         if self.state == UNREACHABLE:
@@ -192,6 +243,7 @@ class EncoderLink:
             decoder_id=self._decoder.decoder_id,
             in_use=in_use,
             options_json=self._decoder.options_json,
+            sleeping=self._accepted and not in_use,
         )
         try:
             info = await self.stub.GetEncoderInfo(
@@ -208,13 +260,17 @@ class EncoderLink:
                     return "refused: what listens there is no encoder"
                 case grpc.StatusCode.DEADLINE_EXCEEDED if self.present or self.state == HUNG:
                     return HUNG
+            self._offered = None
             return UNREACHABLE
         self._info = info
         self._others_pieces = max(info.backlog_pieces - max(own_pieces, self.pieces), 0)
-        objection = self._objection(
-            EncoderIdentity(info.model_digest, info.dtype, info.fingerprint)
-        )
+        objection = self._pin.objection(self._identity)
         known, self._accepted = self._accepted, not objection
+        if objection == OTHER_WEIGHTS and info.tower_digest:
+            if self._offered is not self._pin.wanted:
+                return UPDATING
+            return f"refused: {self._tower_failure or objection}"
+        self._offered = None
         if objection:
             return f"refused: {objection}"
         if info.options_error and not self._decoder.options_error:

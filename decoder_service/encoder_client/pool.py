@@ -9,7 +9,8 @@ from typing import NoReturn, TypeVar
 from msgspec import json
 
 from decoder_service.encoder_client import addresses
-from decoder_service.encoder_client.link import DecoderState, EncoderIdentity, EncoderLink
+from decoder_service.encoder_client.link import UPDATING, DecoderState, EncoderLink
+from decoder_service.encoder_client.tower import TowerIdentity, TowerPin, WantedTower
 from shared.serving import rpc
 from splitserve.protocol.errors import UnavailableError
 from splitserve.protocol.records import EncoderStatus
@@ -21,13 +22,13 @@ _RESOLVE_INTERVAL_S = 3.0
 
 
 class EncoderPool:
-    def __init__(self, settings: DecoderSettings, model_digest: str, dtype: str) -> None:
+    def __init__(self, settings: DecoderSettings, pin: TowerPin) -> None:
         for name in settings.encoder:
             addresses.check_name(name)
-        self.fingerprint: str | None = None
+        self.pin = pin
         options = settings.mm_processor_kwargs
         self.decoder = DecoderState(options_json=json.encode(options).decode() if options else "")
-        self._settings, self._model_digest, self._dtype = settings, model_digest, dtype
+        self._settings = settings
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.encoder}
         self._links: dict[str, EncoderLink] = {}
         self._resolvers: list[asyncio.Task[NoReturn]] = []
@@ -88,6 +89,28 @@ class EncoderPool:
                 async with asyncio.timeout(deadline - time.monotonic() if deadline else timeout_s):
                     await self._changed.wait()
 
+    def repin(self, wanted: WantedTower, identity: TowerIdentity) -> None:
+        self.pin.wanted, self.pin.identity = wanted, identity
+        for link in self._links.values():
+            link.review()
+
+    async def until_settled(self, failure: str) -> None:
+        """Wait until no encoder is taking a tower, and then a bounded time for one to be present.
+
+        One that sleeps counts.
+        """
+        links = self._links.values()
+        while any(link.state == UPDATING for link in links):  # their calls have deadlines
+            await self._changed.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.encoder_timeout):
+                while not any(link.present for link in links):
+                    if links and all(link.refused for link in links):
+                        break
+                    await self._changed.wait()
+        if not any(link.present for link in links):
+            raise UnavailableError(f"{failure}. {self.not_ready()}.")
+
     @asynccontextmanager
     async def lease(self, *, alone: bool) -> AsyncIterator[EncoderLink]:
         """The least loaded encoder, for one call. `alone` keeps our other calls off it."""
@@ -126,27 +149,13 @@ class EncoderPool:
         self._changed.set()
         self._changed.clear()
 
-    def _objection(self, identity: EncoderIdentity) -> str | None:
-        """Why an encoder cannot be used. The first that can pins the fingerprint."""
-        if identity.model_digest != self._model_digest:
-            return "it has other weights; start it with the same model and --revision"
-        if identity.dtype != self._dtype:
-            return f"it computes in {identity.dtype}; start it with --dtype {self._dtype}"
-        self.fingerprint = self.fingerprint or identity.fingerprint
-        if identity.fingerprint != self.fingerprint:
-            return (
-                f"its fingerprint is {identity.fingerprint}, not {self.fingerprint}; run one build "
-                "on one kind of hardware, or restart the decoder"
-            )
-        return None
-
     async def _follow(self, name: str) -> NoReturn:
         while True:
             # An outage of the name service must not cost us the encoders that we know.
             self._addresses[name] = await addresses.resolve(name) or self._addresses[name]
             for address in sorted(self._addresses[name] - self._links.keys()):
                 self._links[address] = EncoderLink(
-                    address, name, self._settings, self.decoder, self._objection, self._notify
+                    address, name, self._settings, self.decoder, self.pin, self._notify
                 )
             named = set().union(*self._addresses.values())
             gone = [

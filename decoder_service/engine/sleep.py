@@ -16,7 +16,7 @@ TAGS = ("weights", "kv_cache")
 
 
 class SleepController:
-    """Calls take turns, and must not be cancelled halfway.
+    """Calls take turns, also with updates of the weights, and must not be cancelled halfway.
 
     A rank that is lost in its sleep is replaced at the wake: the memory is not ours until then.
     """
@@ -29,16 +29,16 @@ class SleepController:
         supervisor: Supervisor,
     ) -> None:
         self.asleep: tuple[str, ...] = ()  # the tags that have yet to wake
+        self.turn = asyncio.Lock()
         self._loop = loop
         self._pipeline = pipeline
         self._encoders = encoders
         self._ranks = supervisor.ranks
-        self._turn = asyncio.Lock()
 
     async def sleep(self, level: int, drain: Callable[[], Awaitable[None]]) -> None:
         if level not in (1, 2):
             raise InvalidRequestError(f"The sleep level must be 1 or 2, not {level}.")
-        async with self._turn:
+        async with self.turn:
             if not self.asleep:
                 self.asleep = TAGS
                 await drain()
@@ -51,7 +51,7 @@ class SleepController:
             raise InvalidRequestError(
                 f"There is no tag {unknown[0][:40]!r}; use {' or '.join(TAGS)}."
             )
-        async with self._turn:
+        async with self.turn:
             await self._wake(tags or TAGS)
 
     async def _release(self, level: int) -> None:

@@ -9,10 +9,12 @@ from msgspec import structs
 
 from decoder_service.executor.executor import Executor, OnReport
 from decoder_service.executor.inbox import Inbox, PipelineError
+from decoder_service.models.served import ServedModel
 from decoder_service.plan import Plan, StepResult, TokenOptions
 from decoder_service.worker.messages import (
     Acknowledged,
     Done,
+    LoadWeights,
     MemoryState,
     RankConfig,
     Ready,
@@ -61,10 +63,9 @@ class Pipeline:
         overdue = f"The workers did not start in {START_TIMEOUT_S:g} s; check the model's disk."
         try:
             await self._executor.launch()
-            # Other weights would give streams under way other tokens.
-            if self.build and (change := await asyncio.to_thread(self._checkpoint_change)):
-                raise StartupError(change)
+            await self._require_same_checkpoint()
             reports = await inbox.collect(inbox.steps, START_TIMEOUT_S, overdue)
+            await self._require_same_checkpoint()  # a trainer may have saved while they read it
         except BaseException as error:
             await self.stop()
             if isinstance(error, PipelineError):
@@ -94,9 +95,7 @@ class Pipeline:
             self._users[key] -= 1
             if not self._users[key]:
                 del self._options[key], self._users[key]
-                if self._executor is not None and key in self._registered:
-                    self._registered.remove(key)
-                    self._executor.broadcast(Unregister(key))
+                self._unregister(key)
 
     def submit(self, plan: Plan) -> None:
         """Send a step on its way. A failure shows in `result`."""
@@ -159,6 +158,35 @@ class Pipeline:
             raise UnavailableError(f"The server cannot wake, and sleeps on. {refusal}")
         self._held = wanted
 
+    async def load_weights(self, model: ServedModel, new_tokenizer: bool) -> None:
+        """With no step in flight: drop slots and items, and serve `model` from now on.
+
+        If a rank is lost, all are stopped, and start on the new weights. After an UnavailableError
+        they are stopped too, and start on the earlier ones.
+        """
+        earlier = self._checkpoint, self._configs
+        folder, spec, eos_tokens = str(model.checkpoint.folder), model.spec, model.eos_tokens
+        self._checkpoint = model.checkpoint
+        self._configs = tuple(
+            structs.replace(each, folder=folder, spec=spec, eos_tokens=eos_tokens)
+            for each in self._configs
+        )
+        if self._held.weights == "host":
+            self._held = structs.replace(self._held, weights="disk")
+        for key in list(self._registered) if new_tokenizer else ():
+            self._unregister(key)
+        try:
+            await self._ask(LoadWeights(folder, spec, eos_tokens, new_tokenizer), START_TIMEOUT_S)
+        except PipelineError:
+            await self.stop()
+        if await asyncio.to_thread(self._checkpoint_change):
+            self._checkpoint, self._configs = earlier
+            await self.stop()
+            raise UnavailableError(
+                f"'{model.checkpoint.origin}' was written to while it was read, so the server goes "
+                "back to the earlier weights; update again once it is saved."
+            )
+
     async def start_profile(self, kind: ProfileKind) -> None:
         if refusal := _refusal(await self._profile(SetProfiler(kind))):
             raise InvalidRequestError(refusal)
@@ -177,6 +205,11 @@ class Pipeline:
             if self._options[key].slow_to_build:
                 self._inbox.builds_owed[key] += len(self._configs)
 
+    def _unregister(self, key: bytes) -> None:
+        if self._executor is not None and key in self._registered:
+            self._registered.remove(key)
+            self._executor.broadcast(Unregister(key))
+
     async def _profile(self, command: SetProfiler) -> list[Acknowledged]:
         try:
             return await self._ask(command, self._answer_timeout_s)
@@ -184,7 +217,7 @@ class Pipeline:
             raise UnavailableError(f"The workers cannot be profiled now. {error}") from None
 
     async def _ask(
-        self, command: MemoryState | SetProfiler, timeout_s: float
+        self, command: MemoryState | LoadWeights | SetProfiler, timeout_s: float
     ) -> list[Acknowledged]:
         overdue = f"A worker gave no answer in {timeout_s:g} s."
         async with self._asking:
@@ -198,13 +231,18 @@ class Pipeline:
                 inbox.answers_owed -= 1
         return [report for report in reports if isinstance(report, Acknowledged)]
 
+    async def _require_same_checkpoint(self) -> None:
+        """At a restart, other weights would give streams under way other tokens."""
+        if self.build and (change := await asyncio.to_thread(self._checkpoint_change)):
+            raise StartupError(change)
+
     def _checkpoint_change(self) -> str | None:
         try:
             if not self._checkpoint.has_changed():
                 return None
         except StartupError as error:
             return str(error)
-        folder = self._checkpoint.folder
+        folder = self._checkpoint.origin
         return f"The checkpoint in '{folder}' has changed; restore it, or restart the server."
 
 

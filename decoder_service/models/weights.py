@@ -1,8 +1,7 @@
 """Reads one rank's share of a checkpoint, and packs it for the kernels."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +18,9 @@ from splitserve.protocol.errors import StartupError
 class Head:
     norm: Tensor
     output: Weight
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.norm, *self.output.tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class Weights:
         for layer in self.layers:
             yield from layer.tensors()
         if self.head is not None:
-            yield from (self.head.norm, *self.head.output.tensors)
+            yield from self.head.tensors()
 
 
 @dataclass
@@ -76,7 +78,37 @@ def load_weights(
     source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
 ) -> Weights:
     """`source` gives a tensor by its name in the checkpoint."""
-    shapes, prefix = weight_shapes(spec), spec.weight_prefix
+    reader = _reader(source, spec, shard, dtype, ops)
+    # The two largest go first, so that their temporary copies do not come on top of the layers.
+    head = _head(reader) if shard.last else None
+    embedding = _embedding(reader) if shard.first else None
+    layers = tuple(_layer(reader, index) for index in shard.layers(spec))
+    heap.trim()
+    return Weights(dtype, embedding, layers, head)
+
+
+def overwrite_weights(
+    weights: Weights, source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, ops: Ops
+) -> None:
+    """No tensor moves, so graphs stay valid. Only one layer at a time is in memory twice."""
+
+    def overwrite(held: Iterable[Tensor], new: Iterable[Tensor]) -> None:
+        for target, tensor in zip(held, new, strict=True):
+            target.copy_(tensor)
+
+    reader = _reader(source, spec, shard, weights.dtype, ops)
+    if weights.head is not None:
+        overwrite(weights.head.tensors(), _head(reader).tensors())
+    if weights.embedding is not None:
+        weights.embedding.copy_(_embedding(reader))
+    for layer in weights.layers:
+        overwrite(layer.tensors(), _layer(reader, layer.index).tensors())
+
+
+def _reader(
+    source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
+) -> _Reader:
+    shapes = weight_shapes(spec)
 
     def read(name: str) -> Tensor | None:
         if name not in shapes:
@@ -90,16 +122,23 @@ def load_weights(
             )
         return tensor.to(dtype)
 
-    reader = partial(_Reader, read, spec, shard, ops)
-    # The two largest go first, so that their temporary copies do not come on top of the layers.
-    embedding, head = None, None
-    if shard.last:
-        own = shard.columns(spec.vocab_size).own
-        norm = reader(prefix).norm("norm") * spec.logit_scale  # float32, unlike the product's
-        head = Head(norm, ops.pack(reader().tensor(spec.head_weight)[own]))
-    if shard.first:
-        own = shard.columns(spec.hidden_size).own
-        embedding = reader(prefix).tensor("embed_tokens.weight")[:, own].contiguous().to(ops.device)
-    layers = tuple(Layer(reader(f"{prefix}layers.{index}.", index)) for index in shard.layers(spec))
-    heap.trim()
-    return Weights(dtype, embedding, layers, head)
+    return _Reader(read, spec, shard, ops)
+
+
+def _head(reader: _Reader) -> Head:
+    spec = reader.spec
+    norm = (
+        reader.norm(f"{spec.weight_prefix}norm") * spec.logit_scale
+    )  # float32, unlike the product's
+    own = reader.shard.columns(spec.vocab_size).own
+    return Head(norm, reader.ops.pack(reader.tensor(spec.head_weight)[own]))
+
+
+def _embedding(reader: _Reader) -> Tensor:
+    table = reader.tensor(f"{reader.spec.weight_prefix}embed_tokens.weight")
+    own = reader.shard.columns(reader.spec.hidden_size).own
+    return table[:, own].contiguous().to(reader.ops.device)
+
+
+def _layer(reader: _Reader, index: int) -> Layer:
+    return Layer(replace(reader, prefix=f"{reader.spec.weight_prefix}layers.{index}.", index=index))

@@ -53,7 +53,6 @@ class Generation:
         options: OutputOptions,
         tokenizer: TextTokenizer,
         max_unread: int,
-        checkpoint_digest: str,
     ) -> None:
         self.sequences = sequences
         # The bytes stay until the end: after a preemption or a crash the rows are needed again.
@@ -66,7 +65,6 @@ class Generation:
         self._options = options
         self._tokenizer = tokenizer
         self._max_unread = max_unread
-        self._checkpoint_digest = checkpoint_digest
         self._replies: deque[Reply] = deque()
         self._unread = 0  # tokens in those replies
         self._error: SplitserveError | None = None
@@ -156,7 +154,7 @@ class Generation:
         if reply.finish_reason is not None:
             self.finish_reasons[reply.index] = reply.finish_reason
             if self._finished:
-                reply = replace(reply, usage=self.usage, checkpoint_digest=self._checkpoint_digest)
+                reply = replace(reply, usage=self.usage)
         self._replies.append(reply)
         self._unread += len(reply.token_ids)
         self._wake_reader()

@@ -60,7 +60,7 @@ class InputProcessor:
             },
             chat_template=template,
         )
-        self._media = media_inputs
+        self._settings, self._media = settings, media_inputs
         self._jobs, self._grammars = JobRunner(), GrammarCompiler()
         self._prompts = PromptBuilder(model, self.tokenizer, template, loaded.special_tokens_map)
         self._shared = SharedOptionBuilder(settings, model, self.tokenizer)
@@ -69,7 +69,12 @@ class InputProcessor:
         self._context, self._vocab_size = model.max_length, model.spec.vocab_size
         self._placeholders = placeholder_ids(model)
         self._max_unread = settings.max_unread_tokens
-        self._weights_digest = model.checkpoint.digest()
+
+    def with_model(self, model: ServedModel) -> "InputProcessor":
+        """Blocks. The two share their threads and their helper, so close only this one."""
+        new = InputProcessor(self._settings, model, self._media)
+        new._jobs, new._grammars = self._jobs, self._grammars
+        return new
 
     async def aclose(self) -> None:
         await self._grammars.close()
@@ -110,6 +115,6 @@ class InputProcessor:
         options = self._resolver.resolve(request, len(prompt.tokens), call.options)
         sequences = yield from sequences_of(request, prompt, options, self._vocab_size)
         generation = (Rescoring if request.score_token_ids else Generation)(
-            sequences, media, options.output, self.tokenizer, self._max_unread, self._weights_digest
+            sequences, media, options.output, self.tokenizer, self._max_unread
         )
         return Prepared(generation, call.options.tokens)

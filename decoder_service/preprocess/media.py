@@ -62,12 +62,12 @@ class MediaProcessor:
         self,
         settings: DecoderSettings,
         kinds: tuple[str, ...],
-        model_digest: str,
+        weights_digest: str,
         describe: Callable[[MediaItem], Awaitable[Layout]] | None,
     ) -> None:
         self._settings = settings
         self._kinds = kinds
-        self._model_digest = model_digest
+        self.weights_digest = weights_digest  # of the tower, whose settings no update changes
         self._describe = describe
         self._layouts: LRUCache[bytes, Layout] = LRUCache(LAYOUT_CACHE_BYTES, _bytes_held)
 
@@ -79,7 +79,7 @@ class MediaProcessor:
                 f"{self._settings.max_media_items} (--max-media-items)."
             )
         items = [media_item(part, request, self._settings) for part, _ in parts]
-        scope = self._model_digest, request.cache_salt
+        scope = self.weights_digest, request.cache_salt
         keys = [await asyncio.to_thread(item_key, item, *scope) for item in items]
         turns = asyncio.Semaphore(DESCRIBES_AT_ONCE)
         layouts = {

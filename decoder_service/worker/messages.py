@@ -80,6 +80,15 @@ class MemoryState(Struct, frozen=True, tag=True):
     kv_cache: bool = True
 
 
+class LoadWeights(Struct, frozen=True, tag=True):
+    """Weights on the device are overwritten, and any others dropped. Slots and items go."""
+
+    folder: str  # these three take the place of the RankConfig's
+    spec: ModelSpec
+    eos_tokens: tuple[int, ...]
+    new_tokenizer: bool  # if so, no options are registered
+
+
 class SetProfiler(Struct, frozen=True, tag=True):
     kind: ProfileKind | None  # None stops it
 
@@ -101,7 +110,7 @@ class Registered(Struct, frozen=True, tag=True):
 
 
 class Acknowledged(Struct, frozen=True, tag=True):
-    """To `MemoryState` or `SetProfiler`."""
+    """To `MemoryState`, `LoadWeights` or `SetProfiler`."""
 
     refusal: str | None = None  # the rank lives on
     trace: Trace | None = None
@@ -114,5 +123,5 @@ class Failed(Struct, frozen=True, tag=True):
     by_peer: bool = False  # another rank died or hung, and that one's failure says more
 
 
-Command = RankConfig | Step | Register | Unregister | MemoryState | SetProfiler
+Command = RankConfig | Step | Register | Unregister | MemoryState | LoadWeights | SetProfiler
 Report = Ready | Done | Registered | Acknowledged | Failed

@@ -19,6 +19,7 @@ from decoder_service.worker.memory.budget import breakdown
 from decoder_service.worker.memory.model_memory import ModelMemory
 from decoder_service.worker.messages import (
     Acknowledged,
+    LoadWeights,
     MemoryState,
     RankConfig,
     Ready,
@@ -109,6 +110,18 @@ class Rank:
             return Acknowledged(str(error))
         except _OUT_OF_MEMORY as error:
             return Acknowledged(self._no_memory(error, "free some, and wake again"))
+        self._device.release()
+        return Acknowledged()
+
+    def load_weights(self, new: LoadWeights) -> Acknowledged:
+        """It cannot refuse, since a failure leaves a mix of two sets. That ends the rank."""
+        self._forget_sequences()
+        self._device.synchronize()
+        self._memory.replace_weights(new.folder, new.spec)
+        if new.new_tokenizer and self._shard.last:
+            self.options.use(
+                GrammarTokenizer(Path(new.folder), new.spec.vocab_size, new.eos_tokens)
+            )
         self._device.release()
         return Acknowledged()
 

@@ -12,6 +12,7 @@ from decoder_service.worker.messages import (
     Command,
     Done,
     Failed,
+    LoadWeights,
     MemoryState,
     RankConfig,
     Register,
@@ -82,6 +83,9 @@ def _answer(rank: Rank, commands: Commands, report: Callable[[Report], None]) ->
         elif isinstance(command, MemoryState):
             collect()
             report(rank.set_memory_state(command))
+        elif isinstance(command, LoadWeights):
+            collect()
+            report(rank.load_weights(command))
         else:
             assert isinstance(command, SetProfiler)
             collect()

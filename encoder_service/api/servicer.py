@@ -19,6 +19,7 @@ from encoder_service.observer import METHODS, EncoderObserver
 from encoder_service.profile import TowerProfiler
 from encoder_service.regions import Regions
 from encoder_service.sleep import AsleepError, EncoderSleep
+from encoder_service.update import TowerUpdater
 from encoder_service.work_queue import Job, WorkQueue
 from shared.model.layout import PART_BYTES, Layout, MediaItem
 from shared.region import BlocksBusyError, Grant, RevokedError
@@ -51,13 +52,14 @@ class EncoderServicer:
         work: WorkQueue,
         regions: Regions,
         sleep: EncoderSleep,
+        updater: TowerUpdater,
         profile: TowerProfiler,
         observer: EncoderObserver,
         on_work: Callable[[bool], None],
         settings: EncoderSettings,
     ) -> None:
         self._model, self._work, self._regions = model, work, regions
-        self._sleep, self._profile = sleep, profile
+        self._sleep, self._updater, self._profile = sleep, updater, profile
         self._observer, self._on_work = observer, on_work
         most_bytes = settings.max_request_size
         # Apart, so that a full queue of encodes never keeps a Describe out.
@@ -69,7 +71,8 @@ class EncoderServicer:
     async def GetEncoderInfo(
         self, request: pb.GetEncoderInfoRequest, context: rpc.Context
     ) -> pb.EncoderInfo:
-        self._sleep.hear_from(request.decoder_id[:_LONGEST_DECODER_ID], request.in_use)
+        decoder_id = request.decoder_id[:_LONGEST_DECODER_ID]
+        self._sleep.hear_from(decoder_id, request.in_use, request.sleeping)
         return self._info(options_error=self._options_error(request.options_json))
 
     async def Describe(
@@ -141,6 +144,22 @@ class EncoderServicer:
             await _to_its_end(self._sleep.wake(), context)
         return self._info()
 
+    async def IdentifyTower(
+        self, request: pb.IdentifyTowerRequest, context: rpc.Context
+    ) -> pb.IdentifyTowerReply:
+        await _to_its_end(self._updater.check_settings(dict(request.files)), context)
+        tower_digest, fingerprint = self._model.identity_with(request.weights_digest)
+        return pb.IdentifyTowerReply(tower_digest=tower_digest, fingerprint=fingerprint)
+
+    async def UpdateWeights(
+        self, request: pb.EncoderUpdateWeightsRequest, context: rpc.Context
+    ) -> pb.EncoderInfo:
+        sources = (request.model, request.revision or None), (request.folder, None)
+        decoder_id = request.decoder_id[:_LONGEST_DECODER_ID]
+        update = self._updater.update(request.weights_digest, sources, decoder_id, request.dry_run)
+        await _to_its_end(update, context)
+        return self._info()
+
     async def StartProfile(
         self, request: pb.EncoderStartProfileRequest, context: rpc.Context
     ) -> pb.EncoderStartProfileReply:
@@ -166,6 +185,7 @@ class EncoderServicer:
             wake_failure=self._sleep.failure,
             options_error=options_error,
             draws_pages=True,
+            tower_digest=self._model.tower_digest,
         )
 
     def _options_error(self, options_json: str) -> str:

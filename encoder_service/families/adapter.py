@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from encoder_service import tower
+from encoder_service.families import configs
 from shared.model.checkpoint import Checkpoint
 from shared.model.layout import Layout, MediaItem
+from shared.model.tower_hash import TowerHash
 from shared.ops import Ops
 from splitserve.protocol.errors import InvalidRequestError
 
@@ -23,16 +25,22 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Setup:
-    """All that an adapter is built from."""
+    """All that an adapter is built from. It notes what is read, which is what names the tower."""
 
     checkpoint: Checkpoint
     dtype: torch.dtype
     ops: Ops
     max_image_pixels: int
     device: torch.device = _CPU  # the one that `ops` computes on
+    processors: dict[str, type[msgspec.Struct]] = field(default_factory=dict)
+    weights: TowerHash = field(default_factory=TowerHash)
+
+    def read_processor(self, part: str, record: type[Options]) -> Options:
+        self.processors[part] = record
+        return configs.read_processor(self.checkpoint, part, record)
 
     def load(self, module: nn.Module, *prefixes: str) -> None:
-        tower.load_weights(module, self.checkpoint, self.dtype, *prefixes)
+        tower.load_weights(module, self.checkpoint, self.dtype, prefixes, self.weights)
 
 
 class Adapter(ABC, Generic[Input]):

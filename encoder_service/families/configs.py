@@ -1,9 +1,12 @@
 """A checkpoint's config and its processors' settings, in their older and newer places."""
 
 import copy
+import dataclasses
+from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import StartupError
@@ -11,6 +14,9 @@ from splitserve.protocol.errors import StartupError
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 _OWN_FILES = {"video_processor": ("video_preprocessor_config.json",)}
+# What saving and training rewrite in a config, and no tower reads. So are the ids of tokens.
+_IGNORED = ("dtype", "transformers_version", "tie_word_embeddings", "use_cache", "text_config")
+_READ_OF_TEXT = ("hidden_size", "max_position_embeddings")
 
 
 def read_config(saved: dict[str, Any], kind: Any) -> Any:
@@ -32,12 +38,40 @@ def read_processor(checkpoint: Checkpoint, part: str, record: type[Settings]) ->
     saved = next(filter(None, places), None)
     if not isinstance(saved, dict):
         raise StartupError(
-            f"'{checkpoint.folder}' has no preprocessor_config.json; save its processor there."
+            f"'{checkpoint.origin}' has no preprocessor_config.json; save its processor there."
         )
     try:
         return msgspec.convert({k: v for k, v in saved.items() if v is not None}, record)
     except msgspec.ValidationError as error:
         raise StartupError(f"The model's {part} settings are not supported: {error}.") from None
+
+
+def tower_settings(
+    checkpoint: Checkpoint, processors: dict[str, type[msgspec.Struct]]
+) -> dict[str, Any]:
+    """All that a tower's rows depend on in these files, by name, with the defaults filled in."""
+    # The default pad token lies outside small vocabularies, which transformers warns of.
+    saved = checkpoint.config | {"pad_token_id": None}
+    config = read_config(saved, CONFIG_MAPPING[checkpoint.config["model_type"]])
+    settings = dict(_flattened(config))
+    settings |= {f"text_config.{name}": getattr(config.text_config, name) for name in _READ_OF_TEXT}
+    for part, record in processors.items():
+        values = msgspec.to_builtins(read_processor(checkpoint, part, record))
+        settings |= {f"{part}.{name}": value for name, value in values.items()}
+    return settings
+
+
+def _flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The options that its class declares, less those that every config has."""
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    yield f"{prefix}model_type", type(config).model_type
+    for name in (field.name for field in dataclasses.fields(config)):
+        if name in common or name in _IGNORED or name.endswith(("_token_id", "_token_index")):
+            continue
+        if isinstance(value := getattr(config, name), PreTrainedConfig):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, msgspec.json.decode(msgspec.json.encode(value))  # tuples as lists
 
 
 def refuse(option: str, value: object) -> NoReturn:

@@ -14,7 +14,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
 from encoder_service.families.adapter import Adapter, Setup, read_options
-from encoder_service.families.configs import read_config, read_processor, refuse
+from encoder_service.families.configs import read_config, refuse
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
 from encoder_service.tower import each_alone
@@ -56,7 +56,7 @@ class Gemma3(Adapter[Pixels]):
     kinds = ("image",)
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", Gemma3Preprocessing)
+        self.settings = setup.read_processor("image_processor", Gemma3Preprocessing)
         self.preprocessing = f"{self.settings} {library_versions()}"
         config = read_config(setup.checkpoint.config, Gemma3Config)
         vision = config.vision_config

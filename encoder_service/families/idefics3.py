@@ -16,7 +16,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from encoder_service.families.adapter import Adapter, Setup, read_options
-from encoder_service.families.configs import read_config, read_processor
+from encoder_service.families.configs import read_config
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
 from shared.model.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class Idefics3(Adapter[Pixels]):
     _OPTIONS: ClassVar[type[Idefics3Options]] = Idefics3Options
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", Idefics3Preprocessing)
+        self.settings = setup.read_processor("image_processor", Idefics3Preprocessing)
         self._tile = self.settings.max_image_size.longest_edge
         self.preprocessing = f"{self.settings} {library_versions()}"
 

@@ -10,7 +10,7 @@ from transformers.models.llava.configuration_llava import LlavaConfig
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from encoder_service.families.adapter import Adapter, NoOptions, Setup
-from encoder_service.families.configs import read_config, read_processor, refuse
+from encoder_service.families.configs import read_config, refuse
 from encoder_service.families.pixels import (
     CLIP_MEAN,
     CLIP_STD,
@@ -52,7 +52,7 @@ class Llava(Adapter[Pixels]):
     patches_per_row = 1
 
     def __init__(self, setup: Setup) -> None:
-        self.settings = read_processor(setup.checkpoint, "image_processor", LlavaPreprocessing)
+        self.settings = setup.read_processor("image_processor", LlavaPreprocessing)
         self.preprocessing = f"{self.settings} {library_versions()}"
         config = read_config(setup.checkpoint.config, LlavaConfig)
         vision, layer = config.vision_config, config.vision_feature_layer

@@ -9,7 +9,6 @@ from num2words import num2words  # type: ignore[import-untyped]
 
 from encoder_service.families import idefics3
 from encoder_service.families.adapter import Setup
-from encoder_service.families.configs import read_processor
 from encoder_service.families.pixels import Pixels
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.video import FrameCount, FrameRate, VideoReader
@@ -40,9 +39,7 @@ class SmolVLM(idefics3.Idefics3):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._video = video = read_processor(
-            setup.checkpoint, "video_processor", SmolVLMVideoPreprocessing
-        )
+        self._video = video = setup.read_processor("video_processor", SmolVLMVideoPreprocessing)
         self._sampling = video.video_sampling or FrameSampling(video.fps, video.num_frames)
         self.preprocessing += f" {video} {ffmpeg_versions()}"
 

@@ -19,6 +19,7 @@ from encoder_service.tower.attention import Lengths
 from encoder_service.tower.layers import LAYERS, Rotary
 from encoder_service.tower.modules import LEAVES, Buffers
 from shared.model.checkpoint import Checkpoint
+from shared.model.tower_hash import TowerHash
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
 
@@ -34,9 +35,13 @@ __all__ = [
 
 
 def load_weights(
-    module: nn.Module, checkpoint: Checkpoint, dtype: torch.dtype, *prefixes: str
+    module: nn.Module,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    prefixes: tuple[str, ...],
+    hashed: TowerHash,
 ) -> None:
-    """Fill a module that was built on the meta device.
+    """Fill a module that was built on the meta device, and add its weights to `hashed`.
 
     Its weights lie under the first of `prefixes` that the checkpoint uses, with or without the
     "model." that transformers 5 puts in front.
@@ -61,6 +66,7 @@ def load_weights(
                 "belong together."
             )
         weights[name] = weight.to(dtype)
+        hashed.add(prefix + name, weights[name])
     module.load_state_dict(weights, assign=True)
     for name, blank in derived.items():
         if name.endswith("position_ids"):

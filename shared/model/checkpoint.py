@@ -28,8 +28,9 @@ _READ_BYTES = 1 << 20
 
 
 class Checkpoint:
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, origin: Path | None = None) -> None:
         self.folder = Path(folder)
+        self.origin = origin or self.folder  # where the user put it, which is what errors name
         if not (self.folder / "config.json").is_file():
             raise StartupError(
                 f"'{folder}' has no config.json; give a folder saved by transformers or a hub name."
@@ -76,11 +77,20 @@ class Checkpoint:
         path = self.folder / name
         if not path.exists():
             return {}
-        with _reading(path):
+        with self.reading(path):
             content = json.loads(path.read_bytes())
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
             return content
+
+    def read_files(self, *names: str) -> dict[str, bytes]:
+        """Those of these small files that the folder has."""
+        files = {}
+        for name in names:
+            with self.reading(path := self.folder / name):
+                if path.is_file():
+                    files[name] = path.read_bytes()
+        return files
 
     def dtype(self, requested: str = "auto") -> str:
         """The dtype to run in. "auto" is the one that the config names, else float32."""
@@ -101,16 +111,22 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         """That of one of `names`, from its file's header."""
         path = self._file_of[name]
-        with _reading(path), safe_open(path, "np") as file:
+        with self.reading(path), safe_open(path, "np") as file:
             return tuple(file.get_slice(name).get_shape())
 
+    def holds_floats(self, name: str) -> bool:
+        """Those of one byte do not count: they mean nothing without their scales."""
+        path = self._file_of[name]
+        with self.reading(path), safe_open(path, "np") as file:
+            return file.get_slice(name).get_dtype() in ("F16", "BF16", "F32", "F64")
+
     def tensor(self, name: str) -> "Tensor":
-        """A weight in its stored dtype, as a copy, so that none of the file stays mapped."""
+        """A weight in its stored dtype. A mapped file that is cut short would end the process."""
         if name not in self._file_of:
             raise StartupError(f"The checkpoint lacks the weight '{name}'; download it again.")
         path = self._file_of[name]
-        with _reading(path), safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name).clone()
+        with self.reading(path), safe_open(path, "pt", backend="pread") as file:
+            tensor: Tensor = file.get_tensor(name)
             return tensor
 
     def digest(self) -> str:
@@ -122,20 +138,29 @@ class Checkpoint:
 
     def has_changed(self) -> bool:
         """Whether the files now give another digest. It hashes again only if one was touched."""
-        digest, now = self.digest(), Checkpoint(self.folder)
+        digest, now = self.digest(), Checkpoint(self.folder, self.origin)
         if (now.config, now._stamps()) != (self.config, self._stamps_when_hashed):
             if now.digest() != digest:
                 return True
             self._stamps_when_hashed = now._stamps_when_hashed
         return False
 
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            raise StartupError(
+                f"Cannot read '{self.origin / path.name}' ({error}); restore or download it."
+            ) from error
+
     @cached_property
     def _digest(self) -> str:
         self._stamps_when_hashed = self._stamps()  # first, so that a write meanwhile shows later
         digest = blake3(json.dumps(self.config, sort_keys=True).encode())
         buffer = memoryview(bytearray(_READ_BYTES))
-        for path in self._weight_files():
-            with _reading(path), path.open("rb", buffering=0) as file:
+        for path in self.weight_files():
+            with self.reading(path), path.open("rb", buffering=0) as file:
                 while size := file.readinto(buffer):
                     digest.update(buffer[:size])
         return digest.hexdigest()
@@ -143,8 +168,8 @@ class Checkpoint:
     def _stamps(self) -> list[tuple[int, ...]]:
         """Any write to a weight file moves its ctime, even by a tool that restores the mtime."""
         stamps: list[tuple[int, ...]] = []
-        for path in self._weight_files():
-            with _reading(path):
+        for path in self.weight_files():
+            with self.reading(path):
                 stat = path.stat()
             stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return stamps
@@ -152,14 +177,14 @@ class Checkpoint:
     @cached_property
     def _file_of(self) -> dict[str, Path]:
         files: dict[str, Path] = {}
-        for path in self._weight_files():
-            with _reading(path), safe_open(path, "np") as file:
+        for path in self.weight_files():
+            with self.reading(path), safe_open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118
                     if files.setdefault(name, path) != path:
                         raise ValueError(f"{files[name].name} holds {name!r} too")
         return files
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         if (self.folder / _WEIGHTS).exists():
             return [self.folder / _WEIGHTS]
         if shards := self.read_json(_INDEX).get("weight_map"):
@@ -176,7 +201,7 @@ class Checkpoint:
 
     def _is_whole(self) -> bool:
         """Other tools fill the same cache, and may have fetched only a part of the model."""
-        needed = [*self._weight_files(), self.folder / "tokenizer_config.json"]
+        needed = [*self.weight_files(), self.folder / "tokenizer_config.json"]
         takes_media = self.config.keys() & _MEDIA_CONFIGS
         if takes_media and not (self.folder / "processor_config.json").exists():
             needed.append(self.folder / "preprocessor_config.json")
@@ -192,14 +217,6 @@ class Checkpoint:
 
 def _is_shard(name: object) -> bool:
     return isinstance(name, str) and name.endswith(".safetensors") and "/" not in name
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise StartupError(f"Cannot read '{path}' ({error}); restore or download it.") from error
 
 
 def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 
+from shared.serving.listening import is_local
 from splitserve.protocol.errors import AuthenticationError, PermissionDeniedError
 from splitserve.settings import ServiceSettings
 
@@ -13,9 +14,17 @@ class Keys:
     def __init__(self, settings: ServiceSettings) -> None:
         self._api = [_digest(key) for key in settings.api_key]
         self._admin = [_digest(settings.admin_key)] if settings.admin_key else []
+        self._open_to_others = not (self._api or self._admin or is_local(settings.host))
 
-    def check(self, authorization: str | None, *, changes_state: bool = False) -> None:
+    def check(
+        self, authorization: str | None, *, changes_state: bool = False, names_path: bool = False
+    ) -> None:
         """Raises unless the `authorization` header allows the call."""
+        if names_path and self._open_to_others:
+            raise PermissionDeniedError(
+                "This call names a path on the server's host, which listens beyond loopback with "
+                "no key; start it with --admin-key, and send that."
+            )
         needs_admin = changes_state and bool(self._admin)
         if not needs_admin and not self._api:
             return

@@ -43,6 +43,17 @@ def bind(host: str, port: int, port_flag: str) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
 
 
+def is_local(host: str) -> bool:
+    """Whether only this machine can reach what listens on `host`."""
+    if host.startswith("unix:"):
+        return True
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):  # `bind` says what is wrong
+        return False
+    return all(ipaddress.ip_address(target[0]).is_loopback for *_, target in found)
+
+
 def warn_if_open(listener: socket.socket, settings: ServiceSettings) -> None:
     host, port = listener.getsockname()[:2]
     if not settings.api_key and not ipaddress.ip_address(host).is_loopback:

@@ -27,6 +27,7 @@ _CHANGES_STATE = {  # in both services
     "Sleep",
     "StartProfile",
     "StopProfile",
+    "UpdateWeights",
     "Wake",
 }
 
@@ -152,12 +153,14 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         method = handler_call_details.method
+        name = method.rpartition("/")[2]
         if not method.startswith(f"/{health.SERVICE_NAME}/"):
             authorization = dict(handler_call_details.invocation_metadata).get("authorization")
             try:
                 self._keys.check(
                     authorization if isinstance(authorization, str) else None,
-                    changes_state=method.rpartition("/")[2] in _CHANGES_STATE,
+                    changes_state=name in _CHANGES_STATE,
+                    names_path=name == "UpdateWeights",
                 )
             except SplitserveError as error:
                 return self._refusal(method.lstrip("/"), error)

@@ -19,7 +19,7 @@ for service in (services.serve, services.encoder, services.decoder):
     app.command(epilog=_VARIABLES)(service)
 for command in (
     *(ask.ask, chat.chat, batch.batch, status.status, sleep.sleep, sleep.wake),
-    *(profile.profile, verify.verify, bench.bench),
+    *(sleep.update_weights, profile.profile, verify.verify, bench.bench),
 ):
     app.command()(command)
 

@@ -1,4 +1,4 @@
-"""`splitserve sleep` and `splitserve wake`."""
+"""`splitserve sleep`, `wake` and `update-weights`."""
 
 from typing import Annotated, cast
 
@@ -42,3 +42,21 @@ def wake(
     with target.client() as client, Progress("Waking"):
         status = client.wake(cast(list[WakeTag], tags or []))  # the server names a wrong one
     print(status.state)
+
+
+def update_weights(
+    model: Annotated[str, typer.Argument(help="A folder on the server's host, or a hub name.")],
+    revision: Annotated[
+        str | None, typer.Option(help="The model's branch, tag or commit on the hub.")
+    ] = None,
+    server: Server = DEFAULT_SERVER,
+    admin_key: AdminKey = None,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_file: CaFile = None,
+) -> None:
+    """Make a server serve other weights of the same shapes, and print their digest."""
+    target = Target(server, admin_key or api_key, tls, ca_file)
+    with target.client() as client, Progress("Updating the weights"):
+        info = client.update_weights(model, revision=revision)
+    print(info.checkpoint_digest)

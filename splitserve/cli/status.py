@@ -32,6 +32,9 @@ def status(
 def _rows(status: Status) -> Iterator[tuple[str, str]]:
     waiting = [f"{count} for {reason}" for reason, count in status.waiting.items() if count]
     yield "state", status.state
+    if status.checkpoint_digest:
+        updates = f"{status.weight_updates} updates{', one under way' if status.updating else ''}"
+        yield "weights", f"{status.checkpoint_digest[:12]}, {updates}"
     yield "running", str(status.running)
     yield "waiting", ", ".join(waiting) or "0"
     yield "preemptions", str(status.preemptions)

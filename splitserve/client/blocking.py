@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import grpc
 
-from splitserve.client.connection import DEFAULT_ADDRESS, Connection
+from splitserve.client.connection import DEFAULT_ADDRESS, Connection, update_request
 from splitserve.client.questions import Source, question_request
 from splitserve.protocol import wire
 from splitserve.protocol.records import (
@@ -123,6 +123,19 @@ class Client:
         with self._connection.call(timeout) as options:
             message = self._connection.admin.Wake(request, **options)
         return wire.from_proto(message, Status)
+
+    def update_weights(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        timeout: float | None = None,
+    ) -> ModelInfo:
+        """Serves the weights of a folder on the server's host, or of a hub name, from now on."""
+        request = update_request(model, revision)
+        with self._connection.call(timeout) as options:
+            message = self._connection.admin.UpdateWeights(request, **options)
+        return wire.from_proto(message, ModelInfo)
 
     def reset_prefix_cache(self, *, timeout: float | None = 30) -> Status:
         """Forgets the prompts seen so far. No answer changes."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from splitserve.protocol import wire
 from splitserve.protocol.errors import (
     ERROR_CODE,
     AuthenticationError,
@@ -16,6 +17,7 @@ from splitserve.protocol.errors import (
     UnavailableError,
     error_for_status,
 )
+from splitserve.v1.admin_pb2 import UpdateWeightsRequest
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
@@ -31,6 +33,13 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 )
+
+
+def update_request(model: str | os.PathLike[str], revision: str | None) -> UpdateWeightsRequest:
+    """A folder that is here goes by its whole path, since the server may stand in another."""
+    name = os.fspath(model)
+    name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
+    return wire.message_of(UpdateWeightsRequest, model=name, revision=revision)
 
 
 class Connection:

@@ -182,7 +182,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     prompt_token_ids: tuple[int, ...] = ()  # in choice 0's first reply, if asked for
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # likewise; from the second prompt token on
     usage: Usage | None = None  # set in the stream's last reply
-    checkpoint_digest: str = ""  # likewise: of the weights that made the answer
+    checkpoint_digest: str = ""  # in every reply: of the weights that made the answer
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
 
@@ -300,13 +300,16 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 class Status(Struct, frozen=True, kw_only=True):
     state: State
     running: int = 0
-    waiting: dict[str, int] = {}  # by what they wait for: slot, kv_cache, region or encoder
+    waiting: dict[str, int] = {}  # by what they wait for: slot, kv_cache, region, encoder, update
     preemptions: int = 0
     restarts: int = 0
     encoders: tuple[EncoderStatus, ...] = ()
     workers: tuple[WorkerStatus, ...] = ()
     kv_cache: PoolStatus = PoolStatus()
     region: PoolStatus = PoolStatus()
+    checkpoint_digest: str = ""
+    weight_updates: int = 0
+    updating: bool = False
 
 
 class Trace(Struct, frozen=True):

@@ -79,6 +79,7 @@ def reply_to_proto(reply: Reply) -> pb.GenerateReply:
         "text": reply.text,
         "token_ids": reply.token_ids,
         "seed": reply.seed,
+        "checkpoint_digest": reply.checkpoint_digest,
     }
     if reply == Reply(**plain):  # as nearly all are; protobuf is slow to set an empty field
         return pb.GenerateReply(**plain)

@@ -125,6 +125,32 @@ class RequestIds(_message.Message):
 Global___RequestIds: _TypeAlias = RequestIds  # noqa: Y015
 
 @_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """Where the new weights are."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A folder on the server's host, or a hub name."""
+    revision: _builtins.str
+    """For a hub name: its branch, tag or commit."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
 class StartProfileRequest(_message.Message):
     """Which profiler to start."""
 
@@ -243,6 +269,9 @@ class Status(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
     REGION_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_DIGEST_FIELD_NUMBER: _builtins.int
+    WEIGHT_UPDATES_FIELD_NUMBER: _builtins.int
+    UPDATING_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"starting", "ready", "recovering", "sleeping" or "draining"."""
     running: _builtins.int
@@ -251,9 +280,17 @@ class Status(_message.Message):
     """Times since the start that a sequence gave up its KV pages, to be recomputed later."""
     restarts: _builtins.int
     """Times since the start that the workers were restarted."""
+    checkpoint_digest: _builtins.str
+    """The served weights, as in ModelInfo."""
+    weight_updates: _builtins.int
+    """Times since the start that the weights were replaced."""
+    updating: _builtins.bool
+    """Whether an update is under way. It does not change `state`."""
     @_builtins.property
     def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Sequences that wait, by what they wait for: "slot", "kv_cache", "region" or "encoder"."""
+        """Sequences that wait, by what they wait for: "slot", "kv_cache", "region" or "encoder".
+        While an update of the weights holds new requests back, "update" counts them.
+        """
 
     @_builtins.property
     def encoders(self) -> _containers.RepeatedCompositeFieldContainer[Global___EncoderStatus]:
@@ -283,10 +320,13 @@ class Status(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         kv_cache: Global___PoolStatus | None = ...,
         region: Global___PoolStatus | None = ...,
+        checkpoint_digest: _builtins.str = ...,
+        weight_updates: _builtins.int = ...,
+        updating: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv_cache", b"kv_cache", "region", b"region"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoders", b"encoders", "kv_cache", b"kv_cache", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "encoders", b"encoders", "kv_cache", b"kv_cache", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting", "weight_updates", b"weight_updates", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

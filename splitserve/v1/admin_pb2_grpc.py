@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from splitserve.v1 import admin_pb2 as splitserve_dot_v1_dot_admin__pb2
+from splitserve.v1 import inference_pb2 as splitserve_dot_v1_dot_inference__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -71,6 +72,11 @@ class AdminStub:
                 request_serializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/splitserve.v1.Admin/UpdateWeights',
+                request_serializer=splitserve_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_inference__pb2.ModelInfo.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -129,6 +135,16 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Serves other weights of the same shapes, awake or asleep, and describes the model with them.
+        New requests wait. Running ones get --drain-timeout to finish on the old weights, and the rest
+        fail with UNAVAILABLE. After INVALID_ARGUMENT nothing has changed. A server that listens beyond
+        loopback refuses it unless it has a key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +182,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.AbortRequests,
                     request_deserializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
                     response_serializer=splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=splitserve_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_inference__pb2.ModelInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -359,6 +380,33 @@ class Admin:
             '/splitserve.v1.Admin/AbortRequests',
             splitserve_dot_v1_dot_admin__pb2.RequestIds.SerializeToString,
             splitserve_dot_v1_dot_admin__pb2.RequestIds.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Admin/UpdateWeights',
+            splitserve_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            splitserve_dot_v1_dot_inference__pb2.ModelInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,7 @@ class GetEncoderInfoRequest(_message.Message):
     DECODER_ID_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
     OPTIONS_JSON_FIELD_NUMBER: _builtins.int
+    SLEEPING_FIELD_NUMBER: _builtins.int
     decoder_id: _builtins.str
     """A random name that a decoder keeps for its life: at most 64 characters."""
     in_use: _builtins.bool
@@ -35,16 +36,19 @@ class GetEncoderInfoRequest(_message.Message):
     """
     options_json: _builtins.str
     """That decoder's default `mm_processor_kwargs`, to be checked: a JSON object, or empty."""
+    sleeping: _builtins.bool
+    """Whether that decoder sleeps, and will use this encoder again when it wakes."""
     def __init__(
         self,
         *,
         decoder_id: _builtins.str = ...,
         in_use: _builtins.bool = ...,
         options_json: _builtins.str = ...,
+        sleeping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder_id", b"decoder_id", "in_use", b"in_use", "options_json", b"options_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder_id", b"decoder_id", "in_use", b"in_use", "options_json", b"options_json", "sleeping", b"sleeping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,10 +71,11 @@ class EncoderInfo(_message.Message):
     WAKE_FAILURE_FIELD_NUMBER: _builtins.int
     OPTIONS_ERROR_FIELD_NUMBER: _builtins.int
     DRAWS_PAGES_FIELD_NUMBER: _builtins.int
+    TOWER_DIGEST_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Covers all that the rows' bits depend on. All encoders of one decoder must have the same."""
     model_digest: _builtins.str
-    """A hash of the checkpoint's config and weights."""
+    """A hash of the checkpoint's config and weights. Empty once an update has replaced the tower."""
     dtype: _builtins.str
     """Of the weights and the rows: float32, bfloat16 or float16."""
     pid: _builtins.int
@@ -89,6 +94,8 @@ class EncoderInfo(_message.Message):
     """What is wrong with the handshake's `options_json`. Empty if nothing is, or at sleep level 2."""
     draws_pages: _builtins.bool
     """Whether it has DrawPages, which release 0.1.0 does not."""
+    tower_digest: _builtins.str
+    """A hash of the tower, the projector and the processor alone. Empty for release 0.1.0."""
     def __init__(
         self,
         *,
@@ -103,10 +110,11 @@ class EncoderInfo(_message.Message):
         wake_failure: _builtins.str = ...,
         options_error: _builtins.str = ...,
         draws_pages: _builtins.bool = ...,
+        tower_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "draws_pages", b"draws_pages", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "draws_pages", b"draws_pages", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "tower_digest", b"tower_digest", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -669,3 +677,119 @@ class SetPriorityReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetPriorityReply: _TypeAlias = SetPriorityReply  # noqa: Y015
+
+@_typing.final
+class IdentifyTowerRequest(_message.Message):
+    """A checkpoint's tower, as far as a decoder can tell."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    weights_digest: _builtins.str
+    """A hash of the weights of tower and projector, in this encoder's dtype."""
+    @_builtins.property
+    def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """Its config.json and any of its processor's files, by name. With none, the encoder's own count."""
+
+    def __init__(
+        self,
+        *,
+        weights_digest: _builtins.str = ...,
+        files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "weights_digest", b"weights_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IdentifyTowerRequest: _TypeAlias = IdentifyTowerRequest  # noqa: Y015
+
+@_typing.final
+class IdentifyTowerReply(_message.Message):
+    """What EncoderInfo would say with that tower."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOWER_DIGEST_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    tower_digest: _builtins.str
+    """As in EncoderInfo."""
+    fingerprint: _builtins.str
+    """As in EncoderInfo."""
+    def __init__(
+        self,
+        *,
+        tower_digest: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "tower_digest", b"tower_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IdentifyTowerReply: _TypeAlias = IdentifyTowerReply  # noqa: Y015
+
+@_typing.final
+class EncoderUpdateWeightsRequest(_message.Message):
+    """Which tower to take, and where to look for it. The encoder's own --model is the last place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DECODER_ID_FIELD_NUMBER: _builtins.int
+    WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    decoder_id: _builtins.str
+    """As in GetEncoderInfoRequest."""
+    weights_digest: _builtins.str
+    """As in IdentifyTowerRequest. No other weights are taken."""
+    model: _builtins.str
+    """A folder or a hub name."""
+    revision: _builtins.str
+    """For a hub name: the commit."""
+    folder: _builtins.str
+    """A second folder, in which the decoder keeps the checkpoint on its own host."""
+    dry_run: _builtins.bool
+    """Only check that it could."""
+    def __init__(
+        self,
+        *,
+        decoder_id: _builtins.str = ...,
+        weights_digest: _builtins.str = ...,
+        model: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        folder: _builtins.str = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder_id", b"decoder_id", "dry_run", b"dry_run", "folder", b"folder", "model", b"model", "revision", b"revision", "weights_digest", b"weights_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderUpdateWeightsRequest: _TypeAlias = EncoderUpdateWeightsRequest  # noqa: Y015

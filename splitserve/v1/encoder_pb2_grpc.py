@@ -88,6 +88,16 @@ class EncoderStub:
                 request_serializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.FromString,
                 _registered_method=True)
+        self.IdentifyTower = channel.unary_unary(
+                '/splitserve.v1.Encoder/IdentifyTower',
+                request_serializer=splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerReply.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/splitserve.v1.Encoder/UpdateWeights',
+                request_serializer=splitserve_dot_v1_dot_encoder__pb2.EncoderUpdateWeightsRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncoderInfo.FromString,
+                _registered_method=True)
 
 
 class EncoderServicer:
@@ -171,6 +181,23 @@ class EncoderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def IdentifyTower(self, request, context):
+        """Says who this encoder would be with a checkpoint's tower, without reading that checkpoint.
+        Fails with INVALID_ARGUMENT, naming the setting, if more than the weights' values differ.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Takes another tower: at once, or if it sleeps, at its wake. Fails with INVALID_ARGUMENT, and
+        changes nothing, if another decoder needs the present one or if it cannot read the new one. It
+        takes the admin key, and an encoder that listens beyond loopback refuses it unless it has a key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -218,6 +245,16 @@ def add_EncoderServicer_to_server(servicer, server):
                     servicer.SetPriority,
                     request_deserializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.SerializeToString,
+            ),
+            'IdentifyTower': grpc.unary_unary_rpc_method_handler(
+                    servicer.IdentifyTower,
+                    request_deserializer=splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerReply.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=splitserve_dot_v1_dot_encoder__pb2.EncoderUpdateWeightsRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_encoder__pb2.EncoderInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -472,6 +509,60 @@ class Encoder:
             '/splitserve.v1.Encoder/SetPriority',
             splitserve_dot_v1_dot_encoder__pb2.SetPriorityRequest.SerializeToString,
             splitserve_dot_v1_dot_encoder__pb2.SetPriorityReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IdentifyTower(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Encoder/IdentifyTower',
+            splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerRequest.SerializeToString,
+            splitserve_dot_v1_dot_encoder__pb2.IdentifyTowerReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Encoder/UpdateWeights',
+            splitserve_dot_v1_dot_encoder__pb2.EncoderUpdateWeightsRequest.SerializeToString,
+            splitserve_dot_v1_dot_encoder__pb2.EncoderInfo.FromString,
             options,
             channel_credentials,
             insecure,

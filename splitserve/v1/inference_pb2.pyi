@@ -666,7 +666,7 @@ class GenerateReply(_message.Message):
     seed: _builtins.int
     """The request's seed, or the one that it was given."""
     checkpoint_digest: _builtins.str
-    """Likewise: the digest of the weights that made the answer, as in ModelInfo."""
+    """In every reply: the digest of the weights that made the answer, as in ModelInfo."""
     reasoning: _builtins.str
     """The new reasoning, where it is reported apart from the text."""
     @_builtins.property

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import grpc
 
-from decoder_service.encoder_client import EncoderClient, Priority
+from decoder_service.encoder_client import EncoderClient, Priority, WantedTower
 from encoder_service import main
 from encoder_service.api.servicer import EncoderServicer
 from encoder_service.api.uploads import Uploads
@@ -159,9 +159,10 @@ async def decoder(*addresses, dtype="float32", **flags):
     model = tiny_encoder(dtype)
     row_bytes = model.row_bytes(model.adapter.describe(item(0)).row_width)
     region = Region.create(Geometry(256, BLOCK_ROWS, row_bytes))
-    encoders = EncoderClient(
-        DecoderSettings(encoder=addresses, **flags), model.digest, dtype, region
+    tower = WantedTower(
+        checkpoint_digest=model.digest, weights_digest=model.weights_digest, files=model.tower.files
     )
+    encoders = EncoderClient(DecoderSettings(encoder=addresses, **flags), tower, dtype, region)
     try:
         await encoders.start()
         yield Decoder(encoders, region)

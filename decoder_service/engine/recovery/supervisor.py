@@ -26,6 +26,7 @@ class Supervisor:
         self.recovering = False
         self.restarts = 0
         self.ranks = asyncio.Lock()  # while another holds it, no restart is under way or begins
+        self._restarted = asyncio.Event()
         self._loop = loop
         self._pipeline = pipeline
         self._crashes: deque[float] = deque(maxlen=CRASH_LOOP_COUNT)
@@ -48,6 +49,13 @@ class Supervisor:
                 async with self.ranks:
                     await self._restart(error)
                 self.recovering = False
+                self._restarted.set()
+                self._restarted.clear()
+
+    async def until_running(self) -> None:
+        """Returns once ranks that were stopped or lost are back."""
+        while self.recovering or not self._pipeline.workers:
+            await self._restarted.wait()
 
     def _forget_ranks(self) -> None:
         for sequence, request in self._loop.forget_ranks():

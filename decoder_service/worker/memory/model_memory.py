@@ -1,4 +1,4 @@
-"""What a rank keeps on its device, from the start through every sleep and wake."""
+"""What a rank keeps on its device, from the start through every sleep, wake and update."""
 
 import os
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from decoder_service.models.layer import Caches, new_caches
 from decoder_service.models.program import Gather
-from decoder_service.models.weights import Weights, load_weights
+from decoder_service.models.spec import ModelSpec
+from decoder_service.models.weights import Weights, load_weights, overwrite_weights
 from decoder_service.worker.memory import budget
 from decoder_service.worker.memory.graph_trial import GraphTrial
 from decoder_service.worker.memory.profile_run import NewRunner, profile_run
@@ -18,7 +20,7 @@ from decoder_service.worker.runner import ModelRunner
 from shared import cores
 from shared.device import Device, MemoryUsage
 from shared.model.checkpoint import Checkpoint
-from shared.ops import Ops
+from shared.ops import Ops, load_ops
 from shared.ops.autotune import PLAIN, autotune
 from shared.ops.tuning import choose_tiles
 from splitserve.protocol.records import AutotuneResult, MemoryBudget
@@ -85,6 +87,18 @@ class ModelMemory:
         if wanted.weights == "device" or wanted.kv_cache:
             with self._device.loading():
                 self._allocate(wanted)
+
+    def replace_weights(self, folder: str, spec: ModelSpec) -> None:
+        """In a sleep the device is another's, so the wake reads them."""
+        self._config = structs.replace(self._config, folder=folder, spec=spec)
+        if self._weights is None or self._bring_back is not None:
+            self._weights = self._bring_back = None
+            return
+        # Our own would pack the temporary copies beside the weights, on pages that then stay.
+        ops = load_ops(self._device.place, self._ops.name)
+        with cores.working(), self._device.loading():
+            source = Checkpoint(folder).tensor
+            overwrite_weights(self._weights, source, spec, self._config.shard, ops)
 
     def _measure_step(self) -> MemoryUsage:
         assert self._weights is not None

@@ -25,15 +25,20 @@ class BuiltOptions:
 
 class OptionRegistry:
     def __init__(self, tokenizer: GrammarTokenizer | None) -> None:
-        """The tokenizer is converted now, since that would stall a step. None: no sampling here."""
+        """With no tokenizer, nothing is sampled here."""
         self._built: dict[bytes, BuiltOptions] = {}
         self._slow_builds = threading.Lock()  # one at a time, since each may take much memory
         self._samples = tokenizer is not None
         self._tokenizer: LLTokenizer | None = None
         if tokenizer is not None:
-            with suppress(OSError, KeyError, ValueError):  # only requests with a grammar fail
-                self._tokenizer = tokenizer.converted
-            heap.trim()
+            self.use(tokenizer)
+
+    def use(self, tokenizer: GrammarTokenizer) -> None:
+        """It is converted now, since that would stall a step."""
+        self._tokenizer = None
+        with suppress(OSError, KeyError, ValueError):  # only requests with a grammar fail
+            self._tokenizer = tokenizer.converted
+        heap.trim()
 
     def __getitem__(self, key: bytes) -> BuiltOptions:
         return self._built[key]

@@ -17,7 +17,7 @@ from transformers.models.qwen2_audio.modeling_qwen2_audio import (
 from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
 from encoder_service.families.adapter import Adapter, NoOptions, Setup
-from encoder_service.families.configs import read_config, read_processor, refuse
+from encoder_service.families.configs import read_config, refuse
 from encoder_service.media.audio import Samples, decode_audio
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.tower import each_alone
@@ -50,7 +50,7 @@ class Qwen2Audio(Adapter[Window]):
     patches_per_row = 2
 
     def __init__(self, setup: Setup) -> None:
-        settings = read_processor(setup.checkpoint, "feature_extractor", AudioPreprocessing)
+        settings = setup.read_processor("feature_extractor", AudioPreprocessing)
         if settings.dither:
             refuse("dither", settings.dither)
         self.preprocessing = f"{settings} {ffmpeg_versions()}"

@@ -9,7 +9,7 @@ from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLConfig
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
 from encoder_service.families.adapter import Setup
-from encoder_service.families.configs import read_config, read_processor
+from encoder_service.families.configs import read_config
 from encoder_service.families.qwen import qwen_vl
 from encoder_service.families.qwen.qwen_vl import (
     VIDEO_TOKEN,
@@ -33,8 +33,8 @@ class Qwen2VL(QwenVL):
 
     def __init__(self, setup: Setup) -> None:
         config = read_config(setup.checkpoint.config, self._CONFIG)
-        images = read_processor(setup.checkpoint, "image_processor", QwenPreprocessing)
-        videos = read_processor(setup.checkpoint, "video_processor", Qwen2VideoPreprocessing)
+        images = setup.read_processor("image_processor", QwenPreprocessing)
+        videos = setup.read_processor("video_processor", Qwen2VideoPreprocessing)
         super().__init__(setup, config, self._TOWER, images, videos)
 
     def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:

@@ -12,7 +12,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from encoder_service.families.adapter import Setup
-from encoder_service.families.configs import read_config, read_processor
+from encoder_service.families.configs import read_config
 from encoder_service.families.pixels import Colour
 from encoder_service.families.qwen import qwen_vl
 from encoder_service.families.qwen.qwen_vl import (
@@ -39,8 +39,8 @@ class Qwen3VideoPreprocessing(qwen_vl.QwenVideoPreprocessing, frozen=True):
 class Qwen3VL(QwenVL):
     def __init__(self, setup: Setup) -> None:
         config = read_config(setup.checkpoint.config, Qwen3VLConfig)
-        images = read_processor(setup.checkpoint, "image_processor", QwenPreprocessing)
-        videos = read_processor(setup.checkpoint, "video_processor", Qwen3VideoPreprocessing)
+        images = setup.read_processor("image_processor", QwenPreprocessing)
+        videos = setup.read_processor("video_processor", Qwen3VideoPreprocessing)
         super().__init__(setup, config, Qwen3VLVisionModel, images, videos)
         self._row_width *= 1 + len(config.vision_config.deepstack_visual_indexes)
 

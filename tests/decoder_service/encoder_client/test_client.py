@@ -93,7 +93,7 @@ def test_a_malformed_name_stops_the_start(name):
 @pytest.mark.parametrize(
     ("change", "flags", "reason"),
     [
-        ({"digest": "other"}, {}, "other weights"),
+        ({"digest": "other", "tower_digest": "other"}, {}, "other weights"),
         ({"dtype": "bfloat16"}, {}, "--dtype float32"),
         ({}, {"api_key": ("secret",)}, "--api-key"),
     ],

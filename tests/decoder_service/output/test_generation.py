@@ -23,7 +23,7 @@ def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=
         skip_special_tokens=True,
         return_prompt=False,
     )
-    generation = Generation([sequence], [], options, BYTES, max_unread, "digest")
+    generation = Generation([sequence], [], options, BYTES, max_unread)
     for count, token in enumerate(text.encode(), 1):
         sequence.append(token)
         if generation.add_sample(sequence, Sample(0, token, score)):

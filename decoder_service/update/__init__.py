@@ -1,0 +1,1 @@
+"""Replaces the served weights without a restart. No answer mixes two sets."""
