@@ -160,7 +160,7 @@ def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
     name = "original_max_position_embeddings"
     trained = int(text.get(name) or options.get(name) or positions)
     match options.get("rope_type", options.get("type", "default")):
-        case "default" | "mrope":
+        case "default" | "mrope" | "dynamic":  # the last differs only beyond the context
             return Rope(theta)
         case "linear":
             return Rope(theta, "linear", options["factor"])
@@ -172,7 +172,7 @@ def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
             turns = options.get("beta_slow") or 1, options.get("beta_fast") or 32
             gain = options.get("attention_factor", _yarn_gain(factor, options))
             return Rope(theta, "yarn", factor, trained, turns, options.get("truncate", True), gain)
-        case other:  # with `dynamic` and `longrope`, a token's angles would depend on its chunk
+        case other:  # with `longrope`, a token's angles would depend on its chunk
             refuse("rope_type", other)
 
 

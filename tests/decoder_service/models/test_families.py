@@ -83,7 +83,6 @@ def test_older_and_sparser_configs_are_read_as_transformers_reads_them(tiny, des
         ({"top": GRANITE_4, "text": {"layer_types": ["attention", "mamba"] * 2}}, "to 'mamba'"),
         ({"top": GRANITE_4, "text": {"position_embedding_type": "nope"}}, "embedding_type to 'no"),
         ({"top": {"model_type": "granite"}, "text": {"residual_multiplier": 0}}, "malformed"),
-        ({"text": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "rope_type to 'dynamic'"),
         ({"text": {"rope_parameters": {"rope_type": "longrope"}}}, "rope_type to 'longrope'"),
         ({"text": {"rope_parameters": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
         ({"text": {"sliding_window": 128}}, "sliding_window"),

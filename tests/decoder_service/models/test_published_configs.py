@@ -34,6 +34,7 @@ CONFIGS = {
         | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "mscale": 1, "mscale_all_dim": 0.7},
     },
     "qwen2": {**FEW, "sliding_window": 32768, "num_key_value_heads": None},
+    "qwen2 with dynamic": {**FEW, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
     "qwen2 with windows": {**FEW, "use_sliding_window": True, "max_window_layers": 5},
     "qwen3 with yarn": {**FEW, "hidden_size": 1024, "sliding_window": None, "rope_scaling": YARN},
     "gemma3_text": {**FEW, "rope_local_base_freq": 20000, "sliding_window_pattern": 3},

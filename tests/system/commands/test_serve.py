@@ -203,7 +203,7 @@ def test_an_unsupported_family_is_one_line(tmp_path):
     ("config", "named"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ({"model_type": "llama", "rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"model_type": "llama"}, "the weights were asked for"),
     ],
     ids=["family", "option", "supported"],
