@@ -13,32 +13,34 @@ from tests.support.family_engines import both_services, request_of
 from tests.support.matrix import ALONE, name_of, rescoring
 from tests.support.media_cases import Case, File
 
-# Any two prompts fit together, and no two answers do.
-CONTEXT = 256
+# Any two prompts fit together, and no two answers do. In the longer context every prompt crosses
+# the CPU's first attention split, at 256.
+SHORT, LONG = 256, 768
 SHAPES = {"image": ((200, 90),), "video": (4, 2, (64, 64)), "audio": (1.5,)}
 WORDS = "Count them: one, two, three, 10, 200. "  # so that a shared page ends after the media
-CROWDED = {"kv_cache_tokens": CONTEXT, "max_num_batched_tokens": 7}
+PREAMBLE = "".join(f"{n:03} " for n in range(0, 900, 15))
 
 
-def cases(family):
+def cases(family, context):
     """Pairs that differ only in their media, and one that shares all up to its last words."""
     files = [File(kind, seed, SHAPES[kind]) for kind in FAMILIES[family] for seed in (1, 2)]
     subjects = files or ["The small cat sits on the table. " * 4, "The house is red. " * 6]
     questions = [(subject, "What is it?") for subject in subjects] + [(subjects[-1], "Why?")]
-    return [Case(("Tell me: ", subject, WORDS, question)) for subject, question in questions]
+    opening = PREAMBLE * (context == LONG) + "Tell me: "
+    return [Case((opening, subject, WORDS, question)) for subject, question in questions]
 
 
 @functools.cache
-def alone(family):
+def alone(family, context):
     """The requests, which each fill most of the context, and their answers."""
 
     async def ask():
-        async with both_services(family, max_model_len=CONTEXT, **ALONE) as engine:
+        async with both_services(family, max_model_len=context, **ALONE) as engine:
             requests = []
-            for seed, case in enumerate(cases(family)):
+            for seed, case in enumerate(cases(family, context)):
                 prompt = (await answer(engine, request_of(case, max_tokens=1))).prompt_token_ids
-                assert len(prompt) < CONTEXT // 2
-                length = CONTEXT * 5 // 8 - len(prompt)
+                assert 256 * (context == LONG) < len(prompt) < context // 2
+                length = context * 5 // 8 - len(prompt)
                 options = {"max_tokens": length, "temperature": 1.0, "seed": seed, "logprobs": 1}
                 requests.append(request_of(case, **options))
             return requests, [await answer(engine, request) for request in requests]
@@ -47,19 +49,21 @@ def alone(family):
 
 
 @pytest.mark.parametrize(
-    "placement",
+    ("placement", "context"),
     [
-        pytest.param({"executor": "inproc"}, marks=pytest.mark.ci),
-        pytest.param({"executor": "process", "pp": 2, "tp": 2}, marks=pytest.mark.long),
+        pytest.param({"executor": "inproc"}, SHORT, marks=pytest.mark.ci),
+        pytest.param({"executor": "inproc"}, LONG, marks=pytest.mark.long),
+        pytest.param({"executor": "process", "pp": 2, "tp": 2}, LONG, marks=pytest.mark.long),
     ],
-    ids=name_of,
+    ids=lambda value: name_of(value) if isinstance(value, dict) else None,
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement):
-    requests, expected = alone(family)
+def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, context):
+    requests, expected = alone(family, context)
+    crowded = {"max_model_len": context, "kv_cache_tokens": context, "max_num_batched_tokens": 7}
 
     async def ask():
-        async with both_services(family, max_model_len=CONTEXT, **CROWDED, **placement) as engine:
+        async with both_services(family, **crowded, **placement) as engine:
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
             again = [await answer(engine, request) for request in requests[-2:]]
             rescored = await asyncio.gather(*(rescore(engine, request) for request in requests))
