@@ -58,7 +58,8 @@ def _packed_shape(columns: int, depth: int, gated: bool) -> tuple[int, int, int]
 
 def _cache(cache: KVCache) -> tuple[Field, ...]:
     data = cache.data
-    return data, _dtype_code(data.dtype), data.shape[0], cache.kv_heads, cache.head_dim
+    strides = (data.stride(axis) * data.itemsize for axis in (0, 1))
+    return data, _dtype_code(data.dtype), data.shape[0], cache.kv_heads, cache.head_dim, *strides
 
 
 def _rows(rows: AttentionMetadata, count: int) -> tuple[Field, ...]:

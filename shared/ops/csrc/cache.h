@@ -5,12 +5,8 @@ INLINE i64 key_bytes(const struct cache *cache) {
     return cache->head_dim * PANEL * size_of(cache->dtype);
 }
 
-INLINE i64 block_bytes(const struct cache *cache) {
-    return key_bytes(cache) + ROUND_UP(cache->head_dim, PANEL) * PANEL * size_of(cache->dtype);
-}
-
 INLINE char *block_of(const struct cache *cache, i64 kv_head, i64 page) {
-    return cache->data + (kv_head * cache->pages + page) * block_bytes(cache);
+    return cache->data + kv_head * cache->head_bytes + page * cache->page_bytes;
 }
 
 INLINE const int32_t *pages_of(const struct rows *rows, i64 row) {

@@ -44,11 +44,12 @@ struct weight {
     i64 dtype, columns, depth, gated;
 };
 
-// [kv_heads][pages] blocks, each of keys [head_dim][PANEL tokens] and then
+// A block for each KV head and page, of keys [head_dim][PANEL tokens] and then
 // values [head_dim / PANEL, rounded up][PANEL tokens][PANEL].
 struct cache {
     char *data;
     i64 dtype, pages, kv_heads, head_dim;
+    i64 page_bytes, head_bytes; // from one block to the next
 };
 
 struct rows {

@@ -12,7 +12,7 @@ merging a merged head of the sequence into nothing changes no bit.
 
 A padding row, whose slot is -1, reads no page and gives zeros.
 
-The cache is [pages; PAGE_TOKENS; KV heads; key and value; HEAD_DIM].
+The cache is [pages; PAGE_TOKENS; KV heads; key and value; HEAD_DIM], with any gap between pages.
 The parts are [rows; heads; room; PADDED_DIM sums, the top score, the total, the count, padding].
 """
 
@@ -33,11 +33,12 @@ def token_offset(
     pages: tl.tensor,
     position: tl.tensor,
     wanted: tl.tensor,
+    page_eights: tl.tensor,
     kv_heads: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     page = tl.load(pages + position // PAGE_TOKENS, wanted, 0).to(tl.int64)
-    return (page * PAGE_TOKENS + position % PAGE_TOKENS) * kv_heads * (2 * HEAD_DIM)
+    return page * page_eights * 8 + position % PAGE_TOKENS * kv_heads * (2 * HEAD_DIM)
 
 
 @inline
@@ -68,6 +69,7 @@ def attention(
     out: tl.tensor,
     out_eights: tl.tensor,
     cache: tl.tensor,
+    page_eights: tl.tensor,
     kv_heads: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -122,8 +124,8 @@ def attention(
             inside = in_run[:, None] & (dims < HEAD_DIM)
             queries = q + rows.to(tl.int64) * q_eights * 8 + head * HEAD_DIM
             query = tl.load(queries[:, None] + dims, inside, 0.0).to(cache.dtype.element_ty)
-            own = cache + kv_head * (2 * HEAD_DIM)
             pages = page_table + slot.to(tl.int64) * table_stride
+            kv = cache + kv_head * (2 * HEAD_DIM), pages, page_eights, kv_heads
 
             first_split, stop = run_first // SPLIT, (run_end + SPLIT - 1) // SPLIT
             count = tl.maximum(tl.minimum(stop - first_split, room), 1)
@@ -137,7 +139,7 @@ def attention(
                     begin = tl.maximum(split * SPLIT, run_first)
                     end = tl.minimum(split * SPLIT + SPLIT, run_end)
                     its_top, its_total, its_sums = _attend(
-                        query, first, last, begin, end, scale, own, pages, kv_heads, HEAD_DIM, KEYS
+                        query, first, last, begin, end, scale, kv, HEAD_DIM, KEYS
                     )
                     top, total, sums = _merged(top, total, sums, its_top, its_total, its_sums)
 
@@ -161,19 +163,19 @@ def _attend(
     begin: tl.tensor,  # these two: the keys to read, all in one split
     end: tl.tensor,
     scale: tl.tensor,
-    own_head: tl.tensor,
-    pages: tl.tensor,
-    kv_heads: tl.tensor,
+    kv: tl.tuple,
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    own_head, pages, page_eights, kv_heads = kv
     dims = tl.arange(0, queries.shape[1])[None, :]
     top = tl.full(first.shape, _LOWEST, tl.float32)
     total, sums = tl.zeros(first.shape, tl.float32), tl.zeros(queries.shape, tl.float32)
     for start in range(begin // KEYS * KEYS, end, KEYS):
         at = start + tl.arange(0, KEYS)
         written = (at >= begin) & (at < end)
-        tokens = (own_head + token_offset(pages, at, written, kv_heads, HEAD_DIM))[:, None] + dims
+        offsets = token_offset(pages, at, written, page_eights, kv_heads, HEAD_DIM)
+        tokens = (own_head + offsets)[:, None] + dims
         there = written[:, None] & (dims < HEAD_DIM)
         keys, values = tl.load(tokens, there, 0.0), tl.load(tokens + HEAD_DIM, there, 0.0)
 

@@ -304,7 +304,7 @@ class TritonOps(Ops):
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> None:
         head_dim = rotary_head_dim(cos, head_dim)
-        fields = *self._rotation(x, cos, sin, head_dim), *[None] * 10
+        fields = *self._rotation(x, cos, sin, head_dim), *[None] * 11
         self._rope_kv(x.shape, head_dim, cos.shape[1], *fields)
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
@@ -407,7 +407,8 @@ class TritonOps(Ops):
     def _paging(self, cache: KVCache, rows: AttentionMetadata, count: int) -> tuple[Argument, ...]:
         table = self._checked(rows.page_table, torch.int32, *rows.page_table.shape)
         vectors = (self._checked(v, torch.int32, count) for v in (rows.slots, rows.positions))
-        return cache.data, cache.kv_heads, table, table.stride(0), *vectors
+        page_eights = cache.data.stride(0) // 8
+        return cache.data, page_eights, cache.kv_heads, table, table.stride(0), *vectors
 
 
 def _product_constants(

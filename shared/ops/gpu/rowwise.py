@@ -121,6 +121,7 @@ def rope_kv(
     v: tl.tensor,
     v_stride: tl.tensor,
     cache: tl.tensor,
+    page_eights: tl.tensor,
     kv_heads: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -149,8 +150,8 @@ def rope_kv(
             low, high = _rotate(keys, apart, inside, cosines, sines)
         else:
             low, high = tl.load(keys, inside), tl.load(keys + apart, inside)
-        pages = page_table + slot * table_stride
-        token = token_offset(pages, tl.load(positions + row), slot >= 0, kv_heads, 2 * HALF)
+        pages, position = page_table + slot * table_stride, tl.load(positions + row)
+        token = token_offset(pages, position, slot >= 0, page_eights, kv_heads, 2 * HALF)
         at = cache + token + head * (4 * HALF) + lane
         tl.store(at, low, inside)
         tl.store(at + apart, high, inside)

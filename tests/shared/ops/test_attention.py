@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -94,6 +96,16 @@ def test_pages_behind_the_window_may_be_gone(ops):
     expected = sequence.run(1, SPLIT + 43)
     sequence.table[1, : (SPLIT + 24) // PAGE_TOKENS] = -1
     assert torch.equal(sequence.attend([SPLIT + 43]), expected)
+
+
+def test_a_caches_pages_may_have_others_between_them(ops, dtype):
+    sequence, at = Sequence(ops, dtype, 40), torch.arange(40)
+    expected, dense = sequence.run(40), sequence.cache.data
+    pool = dense.new_full((len(dense), 3, *dense.shape[1:]), torch.nan)
+    sequence.cache = replace(sequence.cache, data=pool[:, 1])
+    sequence.write(at)
+    assert torch.equal(sequence.attend(at), expected)
+    assert pool[:, ::2].isnan().all() and not pool[:, 1].isnan().all()
 
 
 @pytest.mark.parametrize("window", [None, SPLIT + 14])
