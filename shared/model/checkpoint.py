@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
@@ -25,6 +25,14 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 _ALL_FILES = (*_SMALL_FILES, "model*.safetensors")
 _MEDIA_CONFIGS = {"vision_config", "audio_config"}
 _READ_BYTES = 1 << 20
+
+
+class _Stored(NamedTuple):
+    """What a file's header says of one weight."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class Checkpoint:
@@ -106,25 +114,25 @@ class Checkpoint:
 
     def names(self) -> list[str]:
         """The names of all weights."""
-        return list(self._file_of)
+        return list(self._stored)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """That of one of `names`, from its file's header."""
-        path = self._file_of[name]
-        with self.reading(path), safe_open(path, "np") as file:
-            return tuple(file.get_slice(name).get_shape())
+        """That of one of `names`."""
+        return self._stored[name].shape
+
+    def stored_dtype(self, name: str) -> str:
+        """As safetensors spells it, such as "BF16"."""
+        return self._stored[name].dtype
 
     def holds_floats(self, name: str) -> bool:
         """Those of one byte do not count: they mean nothing without their scales."""
-        path = self._file_of[name]
-        with self.reading(path), safe_open(path, "np") as file:
-            return file.get_slice(name).get_dtype() in ("F16", "BF16", "F32", "F64")
+        return self.stored_dtype(name) in ("F16", "BF16", "F32", "F64")
 
     def tensor(self, name: str) -> "Tensor":
         """A weight in its stored dtype. A mapped file that is cut short would end the process."""
-        if name not in self._file_of:
+        if name not in self._stored:
             raise StartupError(f"The checkpoint lacks the weight '{name}'; download it again.")
-        path = self._file_of[name]
+        path = self._stored[name].path
         with self.reading(path), safe_open(path, "pt", backend="pread") as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor
@@ -175,14 +183,16 @@ class Checkpoint:
         return stamps
 
     @cached_property
-    def _file_of(self) -> dict[str, Path]:
-        files: dict[str, Path] = {}
+    def _stored(self) -> dict[str, _Stored]:
+        found: dict[str, _Stored] = {}
         for path in self.weight_files():
             with self.reading(path), safe_open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118
-                    if files.setdefault(name, path) != path:
-                        raise ValueError(f"{files[name].name} holds {name!r} too")
-        return files
+                    if name in found:
+                        raise ValueError(f"{found[name].path.name} holds {name!r} too")
+                    header = file.get_slice(name)
+                    found[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+        return found
 
     def weight_files(self) -> list[Path]:
         if (self.folder / _WEIGHTS).exists():
