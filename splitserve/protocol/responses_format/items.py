@@ -37,8 +37,7 @@ HARMLESS_IN_ITEMS = (
 )
 
 
-def read_input(body: Fields) -> tuple[Message, ...]:
-    instructions = body.take("instructions", str)
+def read_input(body: Fields, instructions: str | None) -> tuple[Message, ...]:
     items = list(map(_item, content_of(body, "input"))) if "input" in body else []
     if not items:
         raise InvalidRequestError("input is missing or empty; send a string or a list of items.")

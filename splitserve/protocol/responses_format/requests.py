@@ -42,7 +42,8 @@ def parse_response(body: Body, ignore_tools: bool = False) -> Call:
     fields = Fields(read_object(body, "The body"))
     for name in ("previous_response_id", "conversation", "prompt"):
         fields.refuse(name, "the server stores nothing, so send the whole conversation as input")
-    request = conversation(read_input(fields), fields)
+    instructions = fields.take("instructions", str)
+    request = conversation(read_input(fields, instructions), fields)
     demand = read_openai_demand(fields, lambda whole, _: whole)
     request = with_tools(request, fields, _tool, demand, ignore_tools)
 
@@ -59,8 +60,10 @@ def parse_response(body: Body, ignore_tools: bool = False) -> Call:
     request = replace(request, sampling=sampling, reasoning_effort=effort)
     call = call_for_one_answer(request, fields)
     as_ids = fields.take("return_tokens_as_token_ids", bool, False)
+    metadata = fields.free_form("metadata", default={})
     fields.finish((*HARMLESS, *HARMLESS_IN_RESPONSES), {"background": False})
-    return replace(call, tokens_as_ids=as_ids, repeated=_repeated(request, demand, form))
+    as_sent = {"instructions": instructions, "metadata": metadata, "text": {"format": form}}
+    return replace(call, tokens_as_ids=as_ids, repeated=_repeated(request, demand, as_sent))
 
 
 def _tool(tool: Fields) -> Tool:
@@ -77,7 +80,7 @@ def _logprobs(fields: Fields) -> int | None:
     return alternatives if wanted or alternatives else None
 
 
-def _repeated(request: Request, demand: ToolDemand, form: dict[str, Any]) -> dict[str, Any]:
+def _repeated(request: Request, demand: ToolDemand, as_sent: dict[str, Any]) -> dict[str, Any]:
     """A stream has these three times, so the large ones are encoded here, off the event loop."""
     tools = [
         {
@@ -89,9 +92,9 @@ def _repeated(request: Request, demand: ToolDemand, form: dict[str, Any]) -> dic
         }
         for tool in request.tools
     ]
+    large = as_sent | {"tools": tools}
     return {
-        "tools": msgspec.Raw(msgspec.json.encode(tools)),
-        "text": msgspec.Raw(msgspec.json.encode({"format": form})),
+        **{name: msgspec.Raw(msgspec.json.encode(value)) for name, value in large.items()},
         "tool_choice": _tool_choice(demand),
         "parallel_tool_calls": demand.parallel is not False,
         "reasoning": {"effort": request.reasoning_effort},

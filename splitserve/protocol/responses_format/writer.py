@@ -1,5 +1,6 @@
 """Replies, written as a response or as its events."""
 
+import re
 import time
 from itertools import count
 from typing import Any
@@ -23,8 +24,6 @@ _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseWriter(SectionWriter):
-    error_body = staticmethod(error_body)
-
     def __init__(self, call: Call, **names: Any) -> None:
         super().__init__(call, **names)
         self._created = int(time.time())
@@ -32,6 +31,12 @@ class ResponseWriter(SectionWriter):
         # Each is encoded once, since the last events repeat them all.
         self._logprobs: list[msgspec.Raw] = []  # of the text that is written
         self._waiting: list[msgspec.Raw] = []  # of tokens that have shown nothing yet
+
+    @staticmethod
+    def error_body(error: SplitserveError, request_id: str | None) -> Json:
+        """The engine's advice names the length limit as the other dialects do."""
+        message = re.sub(r"\bmax_tokens\b", "max_output_tokens", str(error))
+        return error_body(type(error)(message), request_id)
 
     def chunks(self, prompt: int, reply: Reply) -> list[Json]:
         if reply.logprobs:

@@ -267,6 +267,15 @@ def test_an_answer_that_the_sdk_sends_back_is_the_turn_that_it_was():
             assert sent == [(call.id, call.name, json.loads(call.arguments)) for call in CALLS]
 
 
+def test_a_response_repeats_its_instructions_and_metadata():
+    @with_server()
+    async def _(server):
+        server.script = cut_up(ANSWERS["text"])
+        sent = {"instructions": "Be brief.", "metadata": {"run": "7"}}
+        response = await server.openai.responses.create(**QUESTIONS[RESPONSES], **sent)
+        assert response.model_dump(include=set(sent)) == sent
+
+
 def test_a_responses_text_has_the_scores_of_its_own_tokens():
     def token(data, **shown):
         score = TokenLogprob(1, -1.0, 1, data.decode(errors="replace"), data)
