@@ -91,8 +91,11 @@ def reading() -> Iterator[None]:
         cause = str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
         if "PDFium: Success" in cause:  # it parsed, and pypdfium2 found nothing in it
             raise InvalidRequestError("The PDF has no pages.") from error
-        fix = "remove its password" if "password" in cause else "restore it or save it again"
-        raise InvalidRequestError(f"The file cannot be read ({cause}); {fix}.") from error
+        if "password" in cause:
+            raise InvalidRequestError("The PDF is locked; remove its password.") from error
+        raise InvalidRequestError(
+            f"The file cannot be read ({cause}); restore it or save it again."
+        ) from error
 
 
 def _render(page: Any, dpi: int, max_pixels: int) -> bytes:

@@ -41,7 +41,7 @@ async def test_the_pages_are_the_files_that_a_client_would_draw(data, tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (pdf(words("Secret"), locked=True), "remove its password"),
+        (pdf(words("Secret"), locked=True), "is locked; remove its password"),
         (pdf(), "has no pages"),
         (b"%PDF-1.7\nhalf a file\n%%EOF", "cannot be read"),
         (report(3)[:-300], "cut short"),

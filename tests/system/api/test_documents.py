@@ -13,6 +13,7 @@ from splitserve.client.documents import LocalFile
 from tests.support.calls import wait_until_nothing_is_held
 from tests.support.documents import pdf, report, tiff, words
 from tests.support.engines import bits, chat
+from tests.support.examples import examples, page, run_example
 
 
 def answer(client, *parts):
@@ -26,7 +27,7 @@ def answer(client, *parts):
 def test_a_document_gives_the_bits_of_its_pages_drawn_by_the_client(client, tmp_path, data, detail):
     (path := tmp_path / "file").write_bytes(data)
     with LocalFile(path) as file:
-        pages = [Image(file.draw(page), detail) for page in (1, 2)]
+        pages = [Image(file.draw(number), detail) for number in (1, 2)]
     document = load_media(path, detail)
     assert document == Document(data, detail)
     assert answer(client, document) == answer(client, *pages) != answer(client, *pages[::-1])
@@ -47,3 +48,8 @@ def test_a_refused_document_is_named_and_leaves_nothing_behind(client):
     with pytest.raises(ContextLengthError, match=r"full by page \d+ of the 128"):
         answer(client, Document(report(128)))
     wait_until_nothing_is_held(client)
+
+
+def test_the_docs_examples_print_one_answer_over_http_and_grpc(server, tmp_path):
+    over_http, over_grpc = (run_example(*e, server, tmp_path) for e in examples(page("media.md")))
+    assert over_http == over_grpc and over_http.strip()
