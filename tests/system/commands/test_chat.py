@@ -46,10 +46,10 @@ class Terminal:
 
 
 @contextmanager
-def chatting(server, *arguments):
+def chatting(*arguments):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(ours, (24, 200))
-    command = [*COMMAND, "chat", "--server", server.grpc_address, *arguments]
+    command = [*COMMAND, "chat", *arguments]
     env = environment({"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1, "HOME": Path.cwd()})
     ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     # With the terminal as its own, Ctrl-C becomes a signal.
@@ -99,7 +99,7 @@ def test_edited_lines_and_files_make_one_conversation_that_failed_turns_leave_al
     Path("my photo.png").write_bytes(picture(2))
     Path("cut.png").write_bytes(picture(3)[:500])
     expected = Expected(client)
-    with chatting(server, "first.png", "--max-tokens=8") as terminal:
+    with chatting("--server", server.grpc_address, "first.png", "--max-tokens=8") as terminal:
         expected.check(terminal.enter(f"What it?{LEFT * 3}is "), Image(picture(1)), "What is it?")
 
         assert "error: gone.png: No such file" in terminal.enter("/attach gone.png")
@@ -118,7 +118,7 @@ def test_edited_lines_and_files_make_one_conversation_that_failed_turns_leave_al
 
 def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(server, client):
     opening = Expected(client).answer("Tell me a story.").strip()
-    with chatting(server) as terminal:
+    with chatting("--server", server.grpc_address) as terminal:
         terminal.type("Half a line" + CTRL_C)
         terminal.until(PROMPT)
         terminal.type("Tell me a story.\r")
@@ -129,6 +129,24 @@ def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(server, client):
         wait_until_nothing_is_held(client)
         assert "Dropped the last message" in terminal.enter("/undo")
         assert "nothing to undo" in terminal.enter("/undo")
+
+
+@pytest.mark.long
+def test_its_own_services_outlive_a_ctrl_c(tiny, client):
+    Path("photo.png").write_bytes(picture(1))
+    opening = Expected(client).answer("Tell me a story.").strip()
+    described = Expected(client).answer(Image(picture(1)), "What is it?").strip()
+    with chatting(f"--model={tiny}") as terminal:
+        terminal.type("Tell me a story.\r")
+        terminal.until(opening.replace("\n", "\r\n"))
+        terminal.type(CTRL_C)
+        terminal.until(PROMPT)
+        terminal.enter("/clear")
+        terminal.enter("/attach photo.png")
+        terminal.type("What is it?\r")
+        terminal.until(described.replace("\n", "\r\n"))
+        terminal.type(CTRL_C)
+        assert re.search(SPEED, terminal.until(PROMPT))
 
 
 def test_the_docs_example_prints_an_answer_to_each_message(server, client):
