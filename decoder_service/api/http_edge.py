@@ -24,6 +24,7 @@ from shared.telemetry.metrics import CONTENT_TYPE
 from splitserve.protocol import openai_format
 from splitserve.protocol.anthropic_format import MessageWriter, parse_messages
 from splitserve.protocol.dialect.call import Call
+from splitserve.protocol.dialect.parts import NO_FILES
 from splitserve.protocol.dialect.writer import Writer
 from splitserve.protocol.errors import (
     InvalidRequestError,
@@ -33,8 +34,9 @@ from splitserve.protocol.errors import (
     StartupError,
     UnavailableError,
 )
+from splitserve.protocol.openai_format import CompletionWriter
 from splitserve.protocol.records import Reply, Request
-from splitserve.protocol.responses_format import ResponseWriter, parse_response
+from splitserve.protocol.responses_format import NO_HISTORY, ResponseWriter, parse_response
 from splitserve.protocol.strict_json import shorten
 from splitserve.settings import DecoderSettings
 
@@ -45,6 +47,11 @@ T = TypeVar("T")
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_STATEFUL_ROUTES = {  # of the dialects' makers, by how their paths begin
+    ("/v1/responses/", "/v1/conversations"): NO_HISTORY,
+    ("/v1/files", "/v1/uploads"): NO_FILES,
+    ("/v1/batches", "/v1/messages/batches"): "the server stores no jobs, so use `splitserve batch`",
+}
 
 
 class _NoRouteError(InvalidRequestError):
@@ -93,9 +100,13 @@ def create_app(engine: "AsyncEngine", reader: RequestReader, settings: DecoderSe
     )
 
     async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
         paths = ", ".join(endpoint.path for endpoint in endpoints if "{" not in endpoint.path)
-        error = _NoRouteError(f"There is nothing at {shorten(scope['path'])}; try {paths}.")
-        await HttpExchange(scope, receive, send).refuse(error)
+        instead = (way for start, way in _STATEFUL_ROUTES.items() if path.startswith(start))
+        advice = next(instead, f"try {paths}")
+        error = _NoRouteError(f"There is nothing at {shorten(path)}; {advice}.")
+        dialect = MessageWriter if path.startswith("/v1/messages") else CompletionWriter
+        await HttpExchange(scope, receive, send, dialect).refuse(error)
 
     router = Router([Route(endpoint.path, endpoint) for endpoint in endpoints], default=no_route)
     if not settings.allowed_origins:
@@ -129,7 +140,7 @@ class _Endpoint:
     observer: Observer | None = None  # None: neither traced nor counted, and logged for debugging
     changes_state: bool = False
     names_path: bool = False
-    dialect: type[Writer] = openai_format.CompletionWriter
+    dialect: type[Writer] = CompletionWriter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = HttpExchange(scope, receive, send, self.dialect)

@@ -37,11 +37,13 @@ HARMLESS_IN_RESPONSES = (
 HARMLESS_IN_REASONING = ("context", "generate_summary", "summary")
 HARMLESS_IN_FUNCTIONS = ("defer_loading", "output_schema")
 
+NO_HISTORY = "the server stores nothing, so send the whole conversation as input"
+
 
 def parse_response(body: Body, ignore_tools: bool = False) -> Call:
     fields = Fields(read_object(body, "The body"))
     for name in ("previous_response_id", "conversation", "prompt"):
-        fields.refuse(name, "the server stores nothing, so send the whole conversation as input")
+        fields.refuse(name, NO_HISTORY)
     instructions = fields.take("instructions", str)
     request = conversation(read_input(fields, instructions), fields)
     demand = read_openai_demand(fields, lambda whole, _: whole)

@@ -333,6 +333,18 @@ def test_an_error_before_the_first_token_has_its_status_and_the_dialects_shape()
             assert ("prompt is too long" in body.error.message) == (error is ContextLengthError)
 
 
+def test_a_route_that_needs_stored_state_says_what_to_do_instead():
+    @with_server()
+    async def _(server):
+        with pytest.raises(openai.NotFoundError, match="send the whole conversation"):
+            await server.openai.responses.retrieve("resp_1")
+        with pytest.raises(openai.NotFoundError, match="stores no files"):
+            await server.openai.files.create(file=b"%PDF", purpose="user_data")
+        with pytest.raises(anthropic.NotFoundError, match="splitserve batch") as caught:
+            await server.anthropic.messages.batches.retrieve("batch_1")
+        assert valid(ErrorResponse, caught.value.body).error.type == "not_found_error"
+
+
 def test_an_error_in_mid_stream_is_an_event_at_which_the_sdks_raise():
     @with_server()
     async def _(server):
