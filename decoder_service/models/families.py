@@ -294,6 +294,12 @@ FAMILIES = {
         media_kinds=("image",),
         encoder_modules=("vision_tower", "multi_modal_projector"),
     ),
+    "internvl": Family(
+        text_model="qwen2",
+        text_model_varies=True,
+        media_kinds=("image", "video"),
+        encoder_modules=("vision_tower", "multi_modal_projector"),
+    ),
     "qwen2_audio": Family(
         text_model="qwen2",
         text_model_varies=True,

@@ -12,11 +12,13 @@ __all__ = ["Adapter", "Setup", "check_config", "load_adapter"]
 _ADAPTERS = {
     "gemma3": "gemma3.Gemma3",
     "idefics3": "idefics3.Idefics3",
+    "internvl": "internvl.InternVL",
     "llava": "llava.Llava",
     "qwen2_5_vl": "qwen.qwen2_5_vl.Qwen25VL",
     "qwen2_audio": "qwen.qwen2_audio.Qwen2Audio",
     "qwen2_vl": "qwen.qwen2_vl.Qwen2VL",
     "qwen3_vl": "qwen.qwen3_vl.Qwen3VL",
+    "qwen3_vl_moe": "qwen.qwen3_vl_moe.Qwen3VLMoe",
     "smolvlm": "smolvlm.SmolVLM",
 }
 

@@ -114,4 +114,5 @@ LEAVES: dict[type, Callable[[Any, Ops], nn.Module]] = {
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.contiguous().view(-1, x.shape[-1])
+    """A matrix that the kernels can read in place stays as it is, even a slice of columns."""
+    return x if x.ndim == 2 and x.stride(1) == 1 else x.contiguous().view(-1, x.shape[-1])

@@ -73,6 +73,11 @@ _QWEN_VL |= {
     "few pixels": Case((_VIDEO, _TALL), {"min_pixels": 1000, "max_pixels": 9000}),
     "capped": Case((_VIDEO,), saved={"cap_pixels_per_frame": True, "max_video_tokens": 9}),
 }
+_INTERNVL = _IMAGES | _VIDEOS
+_INTERNVL |= {
+    "video and image": Case(("See", _PICTURE, "and\n", _VIDEO, _ASK)),  # in one tensor of pixels
+    "long video": Case((_LONG, _ASK), {"fps": 0.07}),
+}
 CASES = {
     "smolvlm": _IMAGES
     | _VIDEOS
@@ -84,6 +89,8 @@ CASES = {
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
     "qwen3_vl_moe": {name: _QWEN_VL[name] for name in ("video", "video and image")},
+    "internvl": _INTERNVL,
+    "internvl-large": {name: _INTERNVL[name] for name in ("video", "video and image")},
     "gemma3": _IMAGES | {"pan and scan": Case((_TALL, _ASK), {"do_pan_and_scan": True})},
     "llava": _IMAGES,
     "qwen2_audio": {
@@ -95,10 +102,14 @@ CASES = {
 REAL_VIDEO_CASE = Case((_LONG, _ASK), {"num_frames": 2})
 
 
+def processor_of(family):
+    """Second recipes and those with experts are held to the processor of the plain form."""
+    return family.partition("-")[0].removesuffix("_moe")
+
+
 @functools.cache
 def recorded(family, case):
-    """A family with experts has the processor of its dense form."""
-    return json.loads(REFERENCES.read_text())[f"{family.removesuffix('_moe')}: {case}"]
+    return json.loads(REFERENCES.read_text())[f"{processor_of(family)}: {case}"]
 
 
 def sample_of(values):

@@ -133,6 +133,75 @@ _GRANITE = {
 _GRANITE_4 = _GRANITE | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
 _GRANITE_EXPERTS = {"intermediate_size": 44, "num_local_experts": 12, "num_experts_per_tok": 3}
 _QWEN3_EXPERTS = {"moe_intermediate_size": 36, "num_experts": 20, "num_experts_per_tok": 4}
+_DYNAMIC = {"rope_type": "dynamic", "type": "dynamic", "factor": 2.0}
+
+
+def _qwen3_vl(class_prefix, model_type, text, **more):
+    """Its third deep-stack feature goes into a layer of the second of two stages."""
+    rope = {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    return Recipe(
+        f"{class_prefix}ForConditionalGeneration",
+        vocabularies.QWEN_VL,
+        {
+            "text_config": text
+            | {"model_type": f"{model_type}_text", "rope_theta": 5e6, "rope_scaling": rope},
+            "vision_config": {
+                "model_type": model_type,
+                "depth": 5,
+                "hidden_size": 40,
+                "intermediate_size": 101,
+                "num_heads": 2,
+                "out_hidden_size": 64,
+                "num_position_embeddings": 49,
+                "deepstack_visual_indexes": [0, 2, 3],
+            },
+            "tie_word_embeddings": text["tie_word_embeddings"],
+            **_QWEN_VL_TOKENS,
+        },
+        _QWEN_ENDS,
+        ("image", "video"),
+        {
+            "preprocessor_config.json": _QWEN3_VL_PIXELS
+            | {"image_processor_type": "Qwen2VLImageProcessorFast"}
+            | {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 30 * 32 * 32}},
+            "video_preprocessor_config.json": _QWEN3_VL_PIXELS
+            | {"video_processor_type": "Qwen3VLVideoProcessor"}
+            | {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 80 * 32 * 32}},
+        },
+        **more,
+    )
+
+
+def _internvl(text, vision, files=(), **more):
+    return Recipe(
+        "InternVLForConditionalGeneration",
+        vocabularies.INTERNVL,
+        {
+            "text_config": text,
+            "vision_config": _vit("internvl_vision", [84, 84], [14, 14], **vision),
+            "image_token_id": "<IMG_CONTEXT>",
+            "image_seq_length": 9,
+            "tie_word_embeddings": False,
+        },
+        _QWEN_ENDS,
+        ("image", "video"),
+        {
+            "processor_config.json": {
+                "processor_class": "InternVLProcessor",
+                "image_seq_length": 9,
+            },
+            "preprocessor_config.json": {
+                "image_processor_type": "GotOcr2ImageProcessorFast",
+                "size": {"height": 84, "width": 84},
+                "crop_to_patches": False,
+                "image_mean": [0.485, 0.456, 0.406],
+                "image_std": [0.229, 0.224, 0.225],
+            },
+            **dict(files),
+        },
+        **more,
+    )
+
 
 # By `model_type`, and after a hyphen what sets a second recipe apart.
 RECIPES = {
@@ -250,42 +319,27 @@ RECIPES = {
         {"preprocessor_config.json": _QWEN2_VL_PIXELS | {"processor_class": "Qwen2_5_VLProcessor"}},
         _QWEN2_VL_NAMES,
     ),
-    # Its third deep-stack feature goes into a layer of the second of two stages.
-    "qwen3_vl": Recipe(
-        "Qwen3VLForConditionalGeneration",
-        vocabularies.QWEN_VL,
-        {
-            "text_config": _text(64, 4, 2, model_type="qwen3_vl_text", head_dim=32, rope_theta=5e6)
-            | {
-                "rope_scaling": {
-                    "rope_type": "default",
-                    "mrope_section": [6, 5, 5],
-                    "mrope_interleaved": True,
-                }
-            },
-            "vision_config": {
-                "model_type": "qwen3_vl",
-                "depth": 5,
-                "hidden_size": 40,
-                "intermediate_size": 101,
-                "num_heads": 2,
-                "out_hidden_size": 64,
-                "num_position_embeddings": 49,
-                "deepstack_visual_indexes": [0, 2, 3],
-            },
-            "tie_word_embeddings": True,
-            **_QWEN_VL_TOKENS,
-        },
-        _QWEN_ENDS,
-        ("image", "video"),
-        {
-            "preprocessor_config.json": _QWEN3_VL_PIXELS
-            | {"image_processor_type": "Qwen2VLImageProcessorFast"}
-            | {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 30 * 32 * 32}},
-            "video_preprocessor_config.json": _QWEN3_VL_PIXELS
-            | {"video_processor_type": "Qwen3VLVideoProcessor"}
-            | {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 80 * 32 * 32}},
-        },
+    "qwen3_vl": _qwen3_vl(
+        "Qwen3VL", "qwen3_vl", _text(64, 4, 2, head_dim=32, tie_word_embeddings=True)
+    ),
+    "qwen3_vl_moe": _qwen3_vl(
+        "Qwen3VLMoe",
+        "qwen3_vl_moe",
+        _text(64, 4, 1, head_dim=32, tie_word_embeddings=False, norm_topk_prob=True)
+        | _QWEN3_EXPERTS,
+        old_layout=_transposed_experts,
+    ),
+    "internvl": _internvl(
+        _text(224, 14, 2, model_type="qwen2", rope_scaling=_DYNAMIC, **_QWEN2),
+        {"attention_bias": True},
+        old_names=_LLAVA_NAMES | {"model.vision_tower.": "vision_tower."},
+    ),
+    # InternVL3.5's largest: the 6B tower, experts, and a video processor that cannot be followed.
+    "internvl-large": _internvl(
+        _text(64, 8, 1, model_type="qwen3_moe", head_dim=16, norm_topk_prob=True) | _QWEN3_EXPERTS,
+        {"norm_type": "rms_norm", "use_qk_norm": True},
+        {"video_preprocessor_config.json": {"size": {"height": 72, "width": 72}, **_CLIP}},
+        old_layout=_tensor_per_expert,
     ),
     "gemma3": Recipe(
         "Gemma3ForConditionalGeneration",

@@ -40,6 +40,8 @@ def record(processor, case):
         sampling = {key: value for key, value in case.options.items() if key not in pixels}
         if "Qwen" in type(processor).__name__:  # Qwen2-VL's has no rate of its own
             sampling = {"fps": None if "num_frames" in sampling else 2} | sampling
+        if "InternVL" in type(processor).__name__:  # nor has this one
+            sampling = sampling or {"num_frames": 8}
         frames, metadata = map(list, zip(*videos, strict=True))
         sampling |= {"do_sample_frames": True, "video_metadata": metadata}
         given |= {"videos": frames, "videos_kwargs": sampling | size | case.saved}
@@ -61,7 +63,7 @@ def record(processor, case):
 
 def main():
     entries = {"versions": {name: version(name) for name in ("torchvision", "transformers", "av")}}
-    for family in media_cases.RECORDED:
+    for family in dict.fromkeys(map(media_cases.processor_of, media_cases.RECORDED)):
         processor = AutoProcessor.from_pretrained(seeded_checkpoint(family))
         for name, case in media_cases.CASES[family].items():
             entries[f"{family}: {name}"] = record(processor, case)

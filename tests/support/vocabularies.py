@@ -98,6 +98,19 @@ QWEN_AUDIO = Vocabulary(
     _chatml("{% elif 'audio' in part %}Audio: <|audio_bos|><|AUDIO|><|audio_eos|>\n"),
     _CHATML_ROLES,
 )
+_INTERNVL_MEDIA = {
+    "start_image_token": "<img>",
+    "end_image_token": "</img>",
+    "context_image_token": "<IMG_CONTEXT>",
+    "video_token": "<video>",
+}
+INTERNVL = Vocabulary(
+    "Qwen2Tokenizer",
+    (*_CHATML, *_INTERNVL_MEDIA.values()),
+    _chatml("{% elif part.type == 'image' %}<IMG_CONTEXT>\n{% else %}<video>\n"),
+    _CHATML_ROLES,
+    settings={"extra_special_tokens": _INTERNVL_MEDIA, **_INTERNVL_MEDIA},
+)
 # As published, it knows no video: the processor brings a template of its own for those.
 SMOLVLM = Vocabulary(
     "GPT2Tokenizer",

@@ -3,6 +3,8 @@
 A row is the main feature, and then one deep-stack feature for each of the decoder's first layers.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -37,11 +39,14 @@ class Qwen3VideoPreprocessing(qwen_vl.QwenVideoPreprocessing, frozen=True):
 
 
 class Qwen3VL(QwenVL):
+    _CONFIG: Any = Qwen3VLConfig
+    _TOWER: Any = Qwen3VLVisionModel
+
     def __init__(self, setup: Setup) -> None:
-        config = read_config(setup.checkpoint.config, Qwen3VLConfig)
+        config = read_config(setup.checkpoint.config, self._CONFIG)
         images = setup.read_processor("image_processor", QwenPreprocessing)
         videos = setup.read_processor("video_processor", Qwen3VideoPreprocessing)
-        super().__init__(setup, config, Qwen3VLVisionModel, images, videos)
+        super().__init__(setup, config, self._TOWER, images, videos)
         self._row_width *= 1 + len(config.vision_config.deepstack_visual_indexes)
 
     def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:

@@ -14,7 +14,7 @@ from tests.shared.ops.conftest import tuned_interpreter  # noqa: F401
 from tests.support.adapters import items_of, load_encoder, seeded_encoder
 from tests.support.devices import INTERPRETED, device_under_test
 from tests.support.families import FAMILIES, seeded_checkpoint
-from tests.support.media_cases import CASES, Case, File
+from tests.support.media_cases import CASES, Case, File, processor_of
 
 every_family = pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name]])
 
@@ -26,7 +26,7 @@ def pieces_of(adapter, family):
         cases = [Case(tuple(File("image", seed, (size,)) for seed, size in enumerate(sizes)))]
     else:
         names = "two images", "brief video", "audio", "two clips"
-        cases = [CASES[family][name] for name in names if name in CASES[family]]
+        cases = [case for name, case in CASES[processor_of(family)].items() if name in names]
     return [piece for case in cases for item in items_of(case) for piece in adapter.prepare(item)]
 
 

@@ -28,21 +28,38 @@ PIL_PROCESSORS = {
     "qwen3_vl": "Qwen2VLImageProcessorPil",
     "gemma3": "Gemma3ImageProcessorPil",
     "llava": "CLIPImageProcessorPil",
+    "internvl": "GotOcr2ImageProcessorPil",
 }
+CROPS = {"gemma3": {"do_pan_and_scan": True}, "internvl": {"crop_to_patches": True}}
 
 
 @pytest.mark.parametrize("family", PIL_PROCESSORS)
 def test_a_pictures_pixels_equal_those_of_transformers(family):
     adapter, folder = seeded_encoder(family).adapter, seeded_checkpoint(family)
     processor = getattr(transformers, PIL_PROCESSORS[family]).from_pretrained(folder)
-    options = {"do_pan_and_scan": True} if family == "gemma3" else {}
-    defaults = transformers.Gemma3Processor.images_kwargs if options else {}
+    options = CROPS.get(family, {})
+    defaults = transformers.Gemma3Processor.images_kwargs if family == "gemma3" else {}
     for size in SIZES:
         theirs = processor([drawing(1, size)], return_tensors="np", **defaults | options)
         item = MediaItem("image", picture(1, size, "BMP"), False, options)
         ours = pixel_values(adapter, [item])["pixel_values"].numpy()
         expected = theirs["pixel_values"][0] if family == "smolvlm" else theirs["pixel_values"]
         assert np.array_equal(ours, expected), size
+
+
+@pytest.mark.parametrize("limits", [(1, 1), (1, 6), (3, 5), (4, 4), (1, 40)], ids=str)
+def test_internvl_picks_the_grid_that_transformers_picks(limits):
+    from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
+
+    options = dict(zip(("min_patches", "max_patches"), limits, strict=True))
+    describe = seeded_encoder("internvl").adapter.describe
+    for size in [*SIZES, (118, 119), (119, 119), (168, 168), (300, 400), (600, 600)]:
+        columns, rows = get_optimal_tiled_canvas(size[::-1], (84, 84), *limits)
+        data = picture(1, size, "BMP")
+        pieces = describe(MediaItem("image", data, False, options)).pieces
+        assert len(pieces) == columns * rows + (columns * rows > 1), size
+    assert describe(MediaItem("image", data, True, options)).pieces == (9,)
+    assert describe(MediaItem("image", data, False, {"crop_to_patches": False})).pieces == (9,)
 
 
 def adapter_for(family, case, folder):
@@ -70,7 +87,7 @@ def test_a_videos_frames_and_timestamps_are_those_of_transformers(family, name, 
     assert abridged(layout.text) in expected["text"]
     [(key, ours)] = pixel_values(adapter, [video]).items()
     assert list(ours.shape) == expected[key]["shape"][-ours.ndim :]
-    level = 1 / 255 / (0.26 if family.startswith("qwen2") else 0.5)
+    level = 1 / 255 / (0.26 if family.startswith(("qwen2", "internvl")) else 0.5)
     assert np.abs(sample_of(ours) - expected[key]["sample"]).max() < LEVELS_APART * level
 
     other = File("video", 9, case.files[0].shape).data()
@@ -159,6 +176,7 @@ def test_frames_are_scaled_down_to_fit_the_context_under_the_published_limits(tm
         ("qwen3_vl", {"min_pixels": 9000}, {"min_pixels": 10**9}, "lower min_pixels"),
         ("smolvlm", {"num_frames": 9}, {"size": {"longest_edge": 9000}}, "at most 384"),
         ("gemma3", {"do_pan_and_scan": True}, {"fps": 2}, "it takes do_pan_and_scan"),
+        ("internvl", {"max_patches": 40}, {"min_patches": 13}, "max_patches only 12"),
         ("llava", {}, {"fps": 2}, "it takes none"),
         ("qwen2_audio", {}, {"fps": 2}, "it takes none"),
     ],
@@ -190,6 +208,7 @@ def test_options_are_checked_without_a_file(family, good, bad, message):
             "takes 768",
         ),
         ("smolvlm", File("video", 1), {"num_frames": 1000}, "num_frames"),
+        ("internvl", File("video", 1, (456, 30, (32, 32))), {"fps": 30}, "context holds 455"),
         ("llava", File("image", 1), {"fps": 1}, "it takes none"),
         ("gemma3", File("video", 1), {}, "takes no 'video', only image"),
         ("qwen2_audio", File("audio", 1, (165,)), {}, "over 164 seconds"),

@@ -90,6 +90,8 @@ def test_bfloat16_is_close_to_float32(family):
         ("llava", "preprocessor_config", {"do_pad": True}, "do_pad"),
         ("gemma3", "preprocessor_config", {"do_resize": False}, "do_resize"),
         ("gemma3", "preprocessor_config", {"size": {"height": 9, "width": 9}}, "size"),
+        ("internvl", "config", {"downsample_ratio": 0.25}, "downsample_ratio"),
+        ("internvl", "preprocessor_config", {"size": {"height": 56, "width": 56}}, "size"),
         ("qwen2_audio", "preprocessor_config", {"dither": 0.1}, "dither"),
         ("qwen2_vl", "config", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("qwen2_vl", "config", {"vision_config": {"depth": "two"}}, "malformed.*depth"),

@@ -74,6 +74,8 @@ def recorded_inputs(family, name):
     ids = given["input_ids"] = torch.tensor([tokenizer(family)(in_full(entry["text"])).input_ids])
     if family == "smolvlm":
         return given | {"pixel_values": given["pixel_values"][None]}
+    if family.startswith("internvl"):
+        return given
     kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
     return given | {"mm_token_type_ids": kinds}
 
