@@ -3,7 +3,8 @@
     python benchmarks/kernels.py [--threads N] [--dtype bfloat16] [--rounds 7] [WORD ...]
 
 Words select cases by name. SPLITSERVE_KERNELS selects the backend. Each figure is the best of the
-rounds, and the two "torch" cases show what this machine can do.
+rounds, and the two "torch" cases show what this machine can do. The "delta" and "conv" cases have
+the shapes of Qwen3.5-2B.
 """
 
 import argparse
@@ -19,10 +20,12 @@ from shared import cores
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
 from shared.ops import AttentionMetadata, Ops, load_ops
+from shared.ops.states import StateCache, StateMetadata
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49280
 HEADS, KV_HEADS, HEAD_DIM = 9, 3, 64
 TOWER_TOKENS, TOWER_HEADS = 1024, 12
+DELTA_LAYERS, DELTA_HEADS, DELTA_DIM, TAPS = 18, 16, 128, 4
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,45 @@ def decoder_attention(ops: Ops, dtype: torch.dtype, streams: int, context: int, 
     return Case(ops.capture(run), flops, LAYERS * contents.numel() * dtype.itemsize)
 
 
+def layer_states(streams: int, pieces: int, floats: int) -> list[StateCache]:
+    memory = torch.randn(DELTA_LAYERS * streams * pieces * floats)
+    offsets = torch.arange(0, len(memory), floats).view(DELTA_LAYERS, streams, pieces)
+    return [StateCache(memory, layer, floats) for layer in offsets]
+
+
+def runs_in_place(streams: int, new: int) -> StateMetadata:
+    entries, step = torch.arange(streams).repeat_interleave(new), torch.arange(new).repeat(streams)
+    writes = torch.where(step == new - 1, entries, -1)
+    return StateMetadata(((step == 0) * new).int(), entries.int(), writes.int())
+
+
+def decoder_delta(ops: Ops, dtype: torch.dtype, streams: int, new: int) -> Case:
+    """Every layer's delta rule, for `new` tokens of each stream."""
+    caches, runs = layer_states(streams, DELTA_HEADS, DELTA_DIM**2), runs_in_place(streams, new)
+    rows, heads = streams * new, torch.arange(DELTA_HEADS).int()
+    qk = torch.randn(rows, 2 * DELTA_HEADS * DELTA_DIM) * DELTA_DIM**-0.5
+    values = torch.randn(DELTA_LAYERS, rows, DELTA_HEADS * DELTA_DIM)
+    gates, decay = torch.randn(rows, 2 * DELTA_HEADS), torch.randn(2, DELTA_HEADS)
+
+    def run() -> None:
+        for v, cache in zip(values, caches, strict=True):
+            ops.delta_rule(qk, v, gates, decay, cache, runs, 1.0, heads)
+
+    return Case(ops.capture(run), 7 * values.numel() * DELTA_DIM, caches[0].memory.nbytes)
+
+
+def decoder_conv(ops: Ops, dtype: torch.dtype, streams: int, new: int) -> Case:
+    width = 3 * DELTA_HEADS * DELTA_DIM
+    caches, runs = layer_states(streams, TAPS - 1, width), runs_in_place(streams, new)
+    x, weight = torch.randn(streams * new, width), torch.randn(TAPS, width)
+
+    def run() -> None:
+        for cache in caches:
+            ops.causal_conv(x, weight, cache, runs)
+
+    return Case(ops.capture(run), 2 * TAPS * DELTA_LAYERS * x.numel())
+
+
 def tower_linear(
     ops: Ops, dtype: torch.dtype, depth: int, columns: int, activation: Activation | None = None
 ) -> Case:
@@ -113,6 +155,11 @@ CASES: dict[str, Callable[[Ops, torch.dtype], Case]] = {
     "attention-1x8000": functools.partial(decoder_attention, streams=1, context=8000, new=1),
     "attention-16x200": functools.partial(decoder_attention, streams=16, context=200, new=1),
     "attention-prefill": functools.partial(decoder_attention, streams=1, context=1024, new=1024),
+    **{
+        f"{name}-{streams}x{new}": functools.partial(case, streams=streams, new=new)
+        for name, case in (("delta", decoder_delta), ("conv", decoder_conv))
+        for streams, new in ((1, 1), (16, 1), (1, 512))
+    },
     "tower-up": functools.partial(tower_linear, depth=768, columns=3072, activation="gelu_tanh"),
     "tower-down": functools.partial(tower_linear, depth=3072, columns=768),
     "tower-attention": tower_attention,

@@ -38,12 +38,28 @@ INLINE void load_piece(const struct states *states, i64 entry, i64 piece, i64 st
         memcpy(to, piece_of(states, entry, piece) + start, floats * sizeof *to);
 }
 
-enum { CONV_COLUMNS = 512 };
+enum { CONV_COLUMNS = 512, USUAL_TAPS = 4 };
 
 struct conv_job {
     const struct causal_conv *call;
     const i64 *firsts;
 };
+
+// `inputs` has the rows before `x`, and gets `x` in its last place. A task's rows lie too far apart
+// for the CPU to foresee, so it fetches the one `ahead`.
+INLINE void conv_row(i64 taps, i64 n, const float *weight, i64 stride, float *const *inputs,
+                     float *x, const float *ahead) {
+    for (i64 i = 0; i < n; i += LANES) {
+        const vec newest = load_some(x + i, n - i, 0);
+        vec sum = splat(0);
+        __builtin_prefetch(ahead + i, 1);
+        for (i64 tap = 0; tap < taps; tap++)
+            sum = fused(load_some(weight + tap * stride + i, n - i, 0),
+                        tap < taps - 1 ? load_some(inputs[tap] + i, n - i, 0) : newest, sum);
+        store(inputs[taps - 1] + i, newest);
+        store_some(x + i, n - i, activated(SILU, sum));
+    }
+}
 
 static void conv_tasks(const void *argument, struct tasks *tasks) {
     const struct conv_job *job = argument;
@@ -59,14 +75,11 @@ static void conv_tasks(const void *argument, struct tasks *tasks) {
 
         for (i64 row = first; row < first + call.states.counts[first]; row++) {
             float *x = row_of(call.x, row) + column, *oldest = inputs[0];
-            memcpy(inputs[last], x, n * sizeof *x);
-            for (i64 i = 0; i < n; i += LANES) {
-                vec sum = splat(0);
-                for (i64 tap = 0; tap <= last; tap++)
-                    sum = fused(load_some(call.weight + tap * call.width + column + i, n - i, 0),
-                                load_some(inputs[tap] + i, n - i, 0), sum);
-                store_some(x + i, n - i, activated(SILU, sum));
-            }
+            const float *weight = call.weight + column, *ahead = x + call.x.stride;
+            if (call.taps == USUAL_TAPS && n == CONV_COLUMNS)
+                conv_row(USUAL_TAPS, CONV_COLUMNS, weight, call.width, inputs, x, ahead);
+            else
+                conv_row(call.taps, n, weight, call.width, inputs, x, ahead);
             for (i64 tap = 0; tap < last; tap++) inputs[tap] = inputs[tap + 1];
             inputs[last] = oldest;
             for (i64 tap = 0, entry = call.states.writes[row]; tap < last && entry >= 0; tap++)
