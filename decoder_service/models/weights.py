@@ -47,6 +47,7 @@ class _Reader:
     """A `LayerReader`, for the tensors whose names begin with `prefix`."""
 
     read: Callable[[str], Tensor | None]  # None: the model has no such tensor
+    dtype: torch.dtype
     spec: ModelSpec
     shard: Shard
     ops: Ops
@@ -54,9 +55,11 @@ class _Reader:
     index: int = -1
 
     def tensor(self, name: str) -> Tensor:
-        tensor = self.read(self.prefix + name)
-        assert tensor is not None, name
-        return tensor
+        return self._stored(name).to(self.dtype)
+
+    def floats(self, *parts: tuple[str, slice]) -> Tensor:
+        joined = torch.cat([self._stored(name)[rows].float() for name, rows in parts])
+        return joined.to(self.ops.device)
 
     def norm(self, name: str) -> Tensor:
         return (self.tensor(f"{name}.weight").float() + self.spec.norm_offset).to(self.ops.device)
@@ -64,7 +67,7 @@ class _Reader:
     def linear(self, *parts: tuple[str, slice]) -> tuple[Tensor, Tensor | None]:
         weight = torch.cat([self.tensor(f"{name}.weight")[outputs] for name, outputs in parts])
         biases = [
-            bias[outputs]
+            bias[outputs].to(self.dtype)
             for name, outputs in parts
             if (bias := self.read(f"{self.prefix}{name}.bias")) is not None
         ]
@@ -72,6 +75,11 @@ class _Reader:
 
     def indices(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
+
+    def _stored(self, name: str) -> Tensor:
+        tensor = self.read(self.prefix + name)
+        assert tensor is not None, name
+        return tensor
 
 
 def load_weights(
@@ -120,9 +128,9 @@ def _reader(
                 f"The weight {name!r} is {tensor.dtype} {tuple(tensor.shape)}, but the config "
                 f"implies floats of shape {shapes[name]}; check that the two belong together."
             )
-        return tensor.to(dtype)
+        return tensor
 
-    return _Reader(read, spec, shard, ops)
+    return _Reader(read, dtype, spec, shard, ops)
 
 
 def _head(reader: _Reader) -> Head:
