@@ -14,8 +14,10 @@ Lengths = tuple[int, ...]  # of the sequences: a batch's pieces, or the windows 
 class PackedAttention:
     """Keys and values go to a scratch cache that only grows."""
 
-    def __init__(self, heads: int, head_dim: int, dtype: torch.dtype, ops: Ops) -> None:
-        self._ops, self._scale = ops, head_dim**-0.5
+    def __init__(
+        self, heads: int, head_dim: int, dtype: torch.dtype, ops: Ops, scale: float | None = None
+    ) -> None:
+        self._ops, self._scale = ops, scale or head_dim**-0.5
         self._heads = torch.arange(heads, dtype=torch.int32, device=ops.device)
         self._new_cache = partial(ops.new_kv, kv_heads=heads, head_dim=head_dim, dtype=dtype)
         self._cache: KVCache | None = None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from encoder_service import progress
 from encoder_service.tower.attention import Lengths, PackedAttention
 from encoder_service.tower.modules import Buffers, Norm, as_rows
+from encoder_service.tower.sandwich_layer import NORMS, SandwichLayer
 from shared.model.activations import BY_CONFIG_NAME
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
@@ -185,4 +186,5 @@ LAYERS: dict[frozenset[str], Callable[[Any, Ops, Buffers], nn.Module]] = {
     frozenset(("norm1", "attn", "norm2", "mlp")): QwenLayer,
     frozenset(("layernorm_before", "attention", "layernorm_after", "mlp", "dropout")): InternLayer,
     frozenset(_WHISPER): WhisperLayer,
+    frozenset(("self_attn", "mlp", *NORMS)): SandwichLayer,
 }
