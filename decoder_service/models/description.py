@@ -26,8 +26,17 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         and not name.endswith("rotary_emb.inv_freq")
     }
     spec = _checked_spec(checkpoint.config, family, names)
+    # As published, the layers that read another's keys and values have weights for their own too.
+    unused = tuple(
+        f"{spec.weight_prefix}layers.{index}.self_attn.{name}."
+        for index, shape in enumerate(spec.layer_shapes)
+        for name in ("k_proj", "v_proj", "k_norm")
+        if shape.kv_layer is not None
+    )
+    names = {name for name in names if not name.startswith(unused)}
     if spec.experts:
-        layer = f"{spec.weight_prefix}layers.{spec.feed_forwards.index('experts')}."
+        first = next(index for index, kind in enumerate(spec.feed_forwards) if kind != "dense")
+        layer = f"{spec.weight_prefix}layers.{first}."
         layout = find_layout(
             spec, lambda name: checkpoint.shape(layer + name) if layer + name in names else None
         )
@@ -59,10 +68,11 @@ def _checked_spec(config: Config, family: Family, names: set[str]) -> ModelSpec:
         raise StartupError(
             f"The model's config.json is malformed ({error}); correct it or download it again."
         ) from error
-    if spec.heads % spec.kv_heads:
-        options.refuse("num_key_value_heads", spec.kv_heads)
-    if spec.head_dim % 2:
-        options.refuse("head_dim", spec.head_dim)
+    for layer in map(spec.of_layer, range(spec.layers)):
+        if spec.heads % layer.kv_heads:
+            options.refuse("num_key_value_heads", layer.kv_heads)
+        if layer.head_dim % 2:
+            options.refuse("head_dim", layer.head_dim)
     if not (width := spec.rope.width(spec.head_dim)) or width % 2:
         options.refuse("partial_rotary_factor", spec.rope.fraction)
     return spec
@@ -82,8 +92,10 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     text = {**model.defaults, **given}
     own = {name: text[name] for name in model.defaults}
 
-    options.refuse_unimplemented(config)
-    options.refuse_unimplemented(text)
+    options.refuse_unimplemented(config, own)
+    options.refuse_unimplemented(text, own)
+    if (spans := own.get("use_bidirectional_attention")) not in (None, "vision"):
+        options.refuse("use_bidirectional_attention", spans)
     activation = "hidden_activation" if "hidden_activation" in own else "hidden_act"
     if own[activation] not in activations.BY_CONFIG_NAME:
         options.refuse(activation, own[activation])
@@ -99,7 +111,8 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     mixers, delta = options.read_mixers(model, text)
     feed_forwards, experts = options.read_experts(model, text)
     embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
-    attention_scale = own.get("query_pre_attn_scalar", head_dim) ** -0.5
+    attention_scale = model.attention_scale or own.get("query_pre_attn_scalar", head_dim) ** -0.5
+    longest_span = config.get(*family.span_option) if family.span_option else 0
     vision = config.get("vision_config") or {}
     deep_layers = len(vision.get(*family.deep_option)) if family.deep_option else 0
     stated = [part[_TIED] for part in (config, section) if _TIED in part]
@@ -109,7 +122,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         media_kinds=family.media_kinds,
         row_width=hidden * (1 + deep_layers) if family.media_kinds else 0,
         deep_layers=deep_layers,
-        longest_span=config.get(*family.span_option) if family.span_option else 0,
+        longest_span=family.optional_span if spans else longest_span,
         vocab_size=own["vocab_size"],
         max_positions=max(own["max_position_embeddings"], stretched),
         layers=layers,
@@ -122,18 +135,24 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         heads=heads,
         kv_heads=text.get("num_key_value_heads") or heads,
         head_dim=head_dim,
+        layer_shapes=options.read_layer_shapes(text, windows) if model.shapes_by_layer else (),
+        per_layer=options.read_per_layer(own, config if family.media_kinds else None),
         activation=activations.BY_CONFIG_NAME[own[activation]],
         embedding_scale=own.get("embedding_multiplier", embedding_scale),
         attention_scale=own.get("attention_multiplier", attention_scale),
         residual_scale=own.get("residual_multiplier", 1.0),
         logit_scale=1 / own.get("logits_scaling", 1.0),
+        logit_cap=own.get("final_logit_softcapping"),
+        layer_scales=model.layer_scales,
         windows=windows,
+        spans_need_window=model.spans_need_window,
         rope=rope,
         window_rope=window_rope,
         rotary_axes=options.read_rotary_axes(model, text, rope.width(head_dim)),
         norm_eps=own["rms_norm_eps"],
         norm_offset=model.norm_offset,
         head_norms=model.head_norms,
+        value_norm=model.value_norm,
         output_norms=model.output_norms,
         attention_gate=model.attention_gate,
         qkv_bias=own.get("attention_bias", model.qkv_bias),

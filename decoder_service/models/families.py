@@ -31,13 +31,19 @@ class TextModel:
     shared_gate: bool = False
     norm_offset: float = 0.0
     scaled_embeddings: bool = False
+    attention_scale: float | None = None  # if it does not follow from the width of a head
+    value_norm: bool = False
+    layer_scales: bool = False
+    shapes_by_layer: bool = False  # see `options.read_layer_shapes`
+    spans_need_window: bool = False
     # How the frequencies are dealt to the axes of three-axis positions.
     rotary_axes: Literal["sections", "interleaved"] | None = None
 
     @property
     def fits_any_tower(self) -> bool:
-        """Others need more than a tower's rows as they are: positions, or Granite's multiplier."""
-        return not self.rotary_axes and "embedding_multiplier" not in self.defaults
+        """Others need more than a tower's rows as they are: positions, a multiplier or spans."""
+        needs = {"embedding_multiplier", "use_bidirectional_attention"}
+        return not self.rotary_axes and needs.isdisjoint(self.defaults)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +58,7 @@ class Family:
     # These two are an option's name and its default.
     span_option: tuple[str, int] | None = None  # how many rows see each other both ways
     deep_option: tuple[str, tuple[int, ...]] | None = None  # vision layers that feed later layers
+    optional_span: int = 0  # the longest, if the text model's config asks for spans
     chat_template: str | None = None  # what its processor uses if the checkpoint gives it none
 
 
@@ -121,6 +128,21 @@ _QWEN3_5_TEXT = TextModel(
     norm_offset=1.0,
     rotary_axes="interleaved",
 )
+_GEMMA: Config = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "attention_bias": False,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "tie_word_embeddings": True,
+}
 
 TEXT_MODELS = {
     "llama": TextModel(defaults={**_LLAMA, "mlp_bias": False}),
@@ -225,28 +247,45 @@ TEXT_MODELS = {
     ),
     "gemma3_text": TextModel(
         defaults={
+            **_GEMMA,
             "vocab_size": 262208,
-            "hidden_size": 2304,
-            "intermediate_size": 9216,
             "num_hidden_layers": 26,
-            "num_attention_heads": 8,
-            "num_key_value_heads": 4,
-            "head_dim": 256,
-            "hidden_activation": "gelu_pytorch_tanh",
-            "max_position_embeddings": 131072,
-            "rms_norm_eps": 1e-6,
-            "attention_bias": False,
             "query_pre_attn_scalar": 256,
             "sliding_window": 4096,
-            "sliding_window_pattern": 6,
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
-            "tie_word_embeddings": True,
         },
         head_norms=True,
         output_norms=True,
         norm_offset=1.0,
         scaled_embeddings=True,
+    ),
+    "gemma4_text": TextModel(
+        defaults={
+            **_GEMMA,
+            "vocab_size": 262144,
+            "num_hidden_layers": 30,
+            "sliding_window": 512,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+            },
+            "final_logit_softcapping": None,
+            "use_bidirectional_attention": None,
+            "attention_k_eq_v": False,
+            "num_kv_shared_layers": 0,
+            "use_double_wide_mlp": False,
+            "hidden_size_per_layer_input": 256,
+            "vocab_size_per_layer_input": 262144,
+            "pad_token_id": 0,
+            "enable_moe_block": False,
+        },
+        feed_forward="dense_and_experts",
+        head_norms=True,
+        output_norms=True,
+        scaled_embeddings=True,
+        attention_scale=1.0,
+        value_norm=True,
+        layer_scales=True,
+        shapes_by_layer=True,
+        spans_need_window=True,
     ),
 }
 

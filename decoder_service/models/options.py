@@ -1,12 +1,13 @@
 """Reads a text config's options on layers and positions, and refuses what is not implemented."""
 
 import math
+from collections.abc import Container
 from typing import NoReturn
 
 from msgspec import structs
 
 from decoder_service.models.families import Config, TextModel
-from decoder_service.models.spec import DeltaSpec, ExpertSpec, Rope
+from decoder_service.models.spec import DeltaSpec, ExpertSpec, LayerShape, PerLayerSpec, Rope
 from splitserve.protocol.errors import StartupError
 
 # Each with the value that turns it off.
@@ -32,9 +33,9 @@ def refuse(option: str, value: object) -> NoReturn:
     )
 
 
-def refuse_unimplemented(options: Config) -> None:
+def refuse_unimplemented(options: Config, implemented: Container[str] = ()) -> None:
     for name, off in _UNIMPLEMENTED.items():
-        if options.get(name) not in (None, off):
+        if name not in implemented and options.get(name) not in (None, off):
             refuse(name, options[name])
 
 
@@ -62,6 +63,8 @@ def read_mixers(model: TextModel, text: Config) -> tuple[tuple[str, ...], DeltaS
 def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], ExpertSpec | None]:
     """Each layer's kind of feed-forward, and the experts if any layer has them."""
     layers, own = range(text["num_hidden_layers"]), {name: text[name] for name in model.defaults}
+    if "enable_moe_block" in own:
+        return _read_experts_beside_dense(model, text)
     if model.feed_forward != "experts":
         return (model.feed_forward,) * len(layers), None
     count = text.get("num_local_experts", own.get("num_experts"))  # transformers 5 saves the first
@@ -84,6 +87,73 @@ def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], Exper
     )
 
 
+def _read_experts_beside_dense(
+    model: TextModel, text: Config
+) -> tuple[tuple[str, ...], ExpertSpec | None]:
+    layers = text["num_hidden_layers"]
+    if not text["enable_moe_block"]:
+        return ("dense",) * layers, None
+    count, chosen = text["num_experts"], text["top_k_experts"]
+    if chosen > count:
+        raise ValueError(f"top_k_experts is more than the {count} experts")
+    size = text["moe_intermediate_size"]
+    experts = ExpertSpec(count, chosen, size, renormalize=True, shared=False)
+    return (model.feed_forward,) * layers, experts
+
+
+def read_layer_shapes(text: Config, windows: tuple[int | None, ...]) -> tuple[LayerShape, ...]:
+    """Layers without a window have heads of their own shape, and the last ones may have no KV.
+
+    Such a layer reads that of the last layer of its kind that has some.
+    """
+    heads = _read_heads_by_window(text, windows)
+    owners = windows[: max(len(windows) - text["num_kv_shared_layers"], 0)]
+    last_owner = {window: layer for layer, window in enumerate(owners)}
+    if last_owner.keys() != set(windows):
+        refuse("num_kv_shared_layers", text["num_kv_shared_layers"])
+    wider = text["intermediate_size"] * (2 if text["use_double_wide_mlp"] else 1)
+    return tuple(
+        LayerShape(
+            *heads[window],
+            mlp_size=text["intermediate_size"] if layer < len(owners) else wider,
+            keys_are_values=text["attention_k_eq_v"] and not window,
+            kv_layer=None if layer < len(owners) else last_owner[window],
+        )
+        for layer, window in enumerate(windows)
+    )
+
+
+def _read_heads_by_window(
+    text: Config, windows: tuple[int | None, ...]
+) -> dict[int | None, tuple[int, int]]:
+    """KV heads and their width. transformers saves the `global` options as `per_layer_config`."""
+    plain = {"num_key_value_heads": text["num_key_value_heads"], "head_dim": text["head_dim"]}
+    wide = {"head_dim": text.get("global_head_dim", 512)}
+    if text["attention_k_eq_v"] and "num_global_key_value_heads" in text:
+        wide["num_key_value_heads"] = text["num_global_key_value_heads"]
+    default = {layer: wide for layer, window in enumerate(windows) if not window}
+    by_layer = {int(layer): own for layer, own in text.get("per_layer_config", default).items()}
+    heads: dict[int | None, tuple[int, int]] = {}
+    for layer, window in enumerate(windows):
+        own = plain | by_layer.get(layer, {})
+        shape = own["num_key_value_heads"], own["head_dim"]
+        if own.keys() != plain.keys() or heads.setdefault(window, shape) != shape:
+            refuse(f"per_layer_config.{layer}", by_layer.get(layer))
+    return heads
+
+
+def read_per_layer(own: Config, multimodal: Config | None) -> PerLayerSpec | None:
+    if not (width := own.get("hidden_size_per_layer_input")):
+        return None
+    vocab_size, pad_token = own["vocab_size_per_layer_input"], own["pad_token_id"]
+    media_token = None if multimodal is None else multimodal.get("image_token_id", 258880)
+    if vocab_size < own["vocab_size"]:
+        refuse("vocab_size_per_layer_input", vocab_size)
+    if max(pad_token, media_token or 0) >= vocab_size:
+        raise ValueError("pad_token_id or image_token_id lies outside the vocabulary")
+    return PerLayerSpec(width, vocab_size, media_token, pad_token)
+
+
 def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:
     """Each layer's sliding window."""
     window = text.get("sliding_window") if text.get("use_sliding_window", True) else None
@@ -104,6 +174,8 @@ def read_windows(model: TextModel, text: Config) -> tuple[int | None, ...]:
             if kind not in windowless and (kind != _SLIDING or window is None):
                 refuse("layer_types", kind)
         sliding = [kind == _SLIDING for kind in kinds]
+    if model.shapes_by_layer:  # transformers overrules the config in this
+        sliding[-1] = False
     return tuple(window if slides else None for slides in sliding)
 
 
@@ -147,9 +219,10 @@ def _rope_options(text: Config) -> Config:
 def _read_rope(model: TextModel, options: Config, default_theta: float, text: Config) -> Rope:
     options = {name: value for name, value in options.items() if value is not None}
     fraction = options.get(_PARTIAL, text.get(_PARTIAL, 1.0))
-    if fraction != 1 and _PARTIAL not in model.defaults:
+    rope = _read_scaling(options, default_theta, text)
+    if fraction != 1 and _PARTIAL not in model.defaults and rope.scaling != "proportional":
         refuse(_PARTIAL, fraction)
-    return structs.replace(_read_scaling(options, default_theta, text), fraction=fraction)
+    return structs.replace(rope, fraction=fraction)
 
 
 def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
@@ -164,6 +237,8 @@ def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
             return Rope(theta)
         case "linear":
             return Rope(theta, "linear", options["factor"])
+        case "proportional":
+            return Rope(theta, "proportional", options.get("factor", 1.0))
         case "llama3":
             turns = options["low_freq_factor"], options["high_freq_factor"]
             return Rope(theta, "llama3", options["factor"], trained, turns)

@@ -20,23 +20,24 @@ class Rotary:
     """The cosines and sines of up to `rows` rows, for each of a model's ropes."""
 
     def __init__(self, spec: ModelSpec, ops: Ops, rows: int) -> None:
-        half, self._ops = spec.rope.width(spec.head_dim) // 2, ops
+        self._ops = ops
         self._ropes = [
-            (frequencies(rope, rope.width(spec.head_dim)).to(ops.device), rope.gain)
-            for rope in (spec.rope, spec.window_rope)
-            if rope is not None
+            (
+                torch.tensor(spec.rotary_axes or (0,) * (width // 2)).int().to(ops.device),
+                frequencies(rope, width).to(ops.device),
+                rope.gain,
+            )
+            for rope, width in spec.ropes
         ]
-        axes = spec.rotary_axes or (0,) * half
-        self._axes = torch.tensor(axes, dtype=torch.int32, device=ops.device)
-        self._angles = torch.empty(len(self._ropes), 2, rows, half, device=ops.device)
+        self._angles = [torch.empty(2, rows, w // 2, device=ops.device) for _, w in spec.ropes]
 
     def angles(self, count: int) -> list[tuple[Tensor, Tensor]]:
-        return [(cos, sin) for cos, sin in self._angles[:, :, :count]]
+        return [(cos[:count], sin[:count]) for cos, sin in self._angles]
 
     def calls(self, positions: Tensor) -> Iterator[Call]:
         """Those that fill `angles` from `positions` [axes, rows]."""
         for rope, angles in zip(self._ropes, self.angles(positions.shape[1]), strict=True):
-            yield partial(self._ops.rope_angles, positions, self._axes, *rope, *angles)
+            yield partial(self._ops.rope_angles, positions, *rope, *angles)
 
 
 def frequencies(rope: Rope, width: int) -> Tensor:
@@ -48,6 +49,8 @@ def frequencies(rope: Rope, width: int) -> Tensor:
             return plain
         case "linear":
             return plain / rope.factor
+        case "proportional":
+            return plain / rope.factor * (torch.arange(width // 2) < rope.fraction * width // 2)
         case "llama3":
             turns = plain * rope.trained_positions / math.tau
             kept = ((turns - few) / max(many - few, 1e-9)).clamp(0, 1)

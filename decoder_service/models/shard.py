@@ -62,6 +62,15 @@ class Shard(Struct, frozen=True):
 
 def plan_shards(spec: ModelSpec, stages: int, tensor_ranks: int) -> tuple[Shard, ...]:
     """Every rank's shard, stage by stage."""
+    for option, used in (
+        ("num_kv_shared_layers", any(shape.kv_layer is not None for shape in spec.layer_shapes)),
+        ("hidden_size_per_layer_input", spec.per_layer),
+    ):
+        if used and stages > 1:
+            raise StartupError(
+                f"--pp is {stages}, but the model's config sets {option}, with which its layers "
+                "must share a stage; use --tp."
+            )
     delta = spec.delta
     for flag, value, most, things in (
         ("--pp", stages, spec.layers, "layers"),

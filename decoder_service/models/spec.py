@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from shared.model.activations import Activation
 
@@ -14,7 +14,7 @@ class Rope(Struct, frozen=True):
     """Rotary frequencies. Scaling slows the low ones down, to stretch the trained context."""
 
     theta: Positive
-    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    scaling: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     factor: Positive = 1.0
     trained_positions: Count = 1
     # Those that turn fewer times than the first in the trained context are slowed by `factor`,
@@ -25,7 +25,27 @@ class Rope(Struct, frozen=True):
     fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # of each head, from its start, that turns
 
     def width(self, head_dim: int) -> int:
-        return int(head_dim * self.fraction)
+        """A proportional one pairs all numbers of a head, and its last pairs stand still."""
+        return head_dim if self.scaling == "proportional" else int(head_dim * self.fraction)
+
+
+class LayerShape(Struct, frozen=True):
+    """The fields of `ModelSpec` in which layers may differ."""
+
+    kv_heads: Count
+    head_dim: Count
+    mlp_size: Count
+    keys_are_values: bool
+    kv_layer: int | None
+
+
+class PerLayerSpec(Struct, frozen=True):
+    """Embeddings of the tokens that each layer has for itself."""
+
+    width: Count
+    vocab_size: Count
+    media_token: Annotated[int, Meta(ge=0)] | None  # it is embedded as the pad token is
+    pad_token: Annotated[int, Meta(ge=0)]
 
 
 class DeltaSpec(Struct, frozen=True):
@@ -68,6 +88,7 @@ class ExpertNames(Struct, frozen=True):
     up: str
     down: str
     transposed: bool = False  # each expert's matrix is [in, out]
+    scales: str | None = None  # of each expert's routing weights
 
     @property
     def stacked(self) -> bool:
@@ -94,12 +115,19 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     heads: Count
     kv_heads: Count
     head_dim: Count
+    keys_are_values: bool = False  # one product gives both
+    kv_layer: int | None = None  # an earlier layer, whose keys and values it reads and has none
+    layer_shapes: tuple[LayerShape, ...] = ()  # if layers differ; see `of_layer`
+    per_layer: PerLayerSpec | None = None
     activation: Activation
     embedding_scale: float
     attention_scale: float
     residual_scale: Positive  # of each sublayer's output
     logit_scale: Positive
+    logit_cap: Positive | None = None  # logits = cap * tanh(logits / cap)
+    layer_scales: bool = False  # each layer multiplies the hidden state by a number of its own
     windows: tuple[Count | None, ...]  # for each layer, how many positions back a token sees
+    spans_need_window: bool = False  # the other layers are causal within a span too
     rope: Rope
     window_rope: Rope | None  # if layers with a window have their own
     rotary_axes: tuple[int, ...]  # each frequency's, if positions have (time, height, width)
@@ -107,6 +135,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     norm_eps: float
     norm_offset: float  # added to every norm's weight
     head_norms: bool  # each query and key is normalised
+    value_norm: bool = False  # so is each value, with no weight
     output_norms: bool  # so are the outputs of attention and MLP
     attention_gate: bool  # a sigmoid of the token weighs each of attention's outputs
     qkv_bias: bool
@@ -117,6 +146,22 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     head_weight: str  # the embedding's name if the two are tied
     mlp_names: MLPNames
     expert_names: ExpertNames | None = None
+
+    def of_layer(self, index: int) -> "ModelSpec":
+        """As that layer's sublayers see it."""
+        if not self.layer_shapes:
+            return self
+        return structs.replace(self, **structs.asdict(self.layer_shapes[index]))
+
+    @property
+    def ropes(self) -> list[tuple[Rope, int]]:
+        """`rope` and any `window_rope`, each with how many numbers of a head it pairs."""
+        widths = {bool(w): self.of_layer(i).head_dim for i, w in enumerate(self.windows)}
+        return [
+            (rope, rope.width(widths.get(slides, self.head_dim)))
+            for rope, slides in ((self.rope, False), (self.window_rope, True))
+            if rope is not None
+        ]
 
     @property
     def hidden_eps(self) -> float:
