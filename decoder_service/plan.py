@@ -59,6 +59,14 @@ class EmbeddingRows(Struct, frozen=True, array_like=True):
     count: int
 
 
+class SlidingPages(Struct, frozen=True, array_like=True):
+    """A slot's next units in a sliding cache."""
+
+    cache: int  # its index in `Paging.sliding`
+    first_unit: int
+    units: tuple[tuple[int, ...], ...]  # each one's pages
+
+
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """Positions `start` to `start + count` of one slot's sequence.
 
@@ -74,6 +82,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     token: int | None = None
     new_pages: tuple[int, ...] = ()  # to append to the slot's page table, prefix hits included
     rows: tuple[EmbeddingRows, ...] = ()
+    sliding: tuple[SlidingPages, ...] = ()  # the units that this chunk is the slot's first to use
 
 
 class EmbeddingLoad(Struct, frozen=True):

@@ -24,7 +24,6 @@ from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.telemetry import Observer
-from shared.model.paging import PAGE_TOKENS
 from shared.model.snapshot import TOWER_FILES, Files, only
 from shared.model.tower_hash import TowerHash
 from shared.region import Region
@@ -138,7 +137,7 @@ async def _meet_encoders(settings: DecoderSettings, encoders: EncoderClient) -> 
 
 
 def _context_that_fits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> int:
-    held, context = pipeline.kv_pages * PAGE_TOKENS, model.max_length
+    held, context = pipeline.paging.longest(pipeline.kv_pages), model.max_length
     if held >= context:
         return context
     if settings.max_model_len or not held:
@@ -159,6 +158,7 @@ def _limits(settings: DecoderSettings, pipeline: Pipeline) -> SchedulerLimits:
         step_tokens=settings.max_num_batched_tokens,
         sequences=settings.max_num_seqs,
         kv_pages=pipeline.kv_pages,
+        paging=pipeline.paging,
         prefix_cache=settings.prefix_cache,
         microbatches=min(settings.pp, pipeline.depth),
         mixed_prefill_tokens=CPU_ROWS_AT_FULL_RATE if pipeline.workers[0].device == "cpu" else None,

@@ -50,6 +50,7 @@ class Pipeline:
         self._users: Counter[bytes] = Counter()
         self._registered: set[bytes] = set()  # the keys that this life of the ranks has been sent
         self.depth = configs[0].depth  # the most steps in flight
+        self.paging = configs[0].paging()
         self.kv_pages = 0  # these three are known once it has started
         self.build = ""
         self.workers: tuple[WorkerStatus, ...] = ()

@@ -3,11 +3,12 @@
 hidden += output_norm(sublayer(input_norm(hidden)))   most families have no output norms
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from decoder_service.models import feed_forwards, mixers
+from decoder_service.models.cache.shapes import CacheShape
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.sublayer import (
@@ -21,11 +22,7 @@ from decoder_service.models.sublayer import (
 )
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
-
-    from shared.ops import Ops
-
-Caches = list[list[object]]  # for each of a rank's layers, each sublayer's
+    from torch import Tensor
 
 # The input norm and the output norm of the mixer, and of the feed-forward.
 _PRE_NORMS = ("input_layernorm",), ("post_attention_layernorm",)
@@ -60,17 +57,9 @@ def weight_shapes(spec: ModelSpec) -> Shapes:
     return shapes | {spec.head_weight: table}
 
 
-def page_values(spec: ModelSpec, shard: Shard) -> int:
-    """How many numbers a rank's layers cache for each page of tokens."""
-    kinds = (kind for index in shard.layers(spec) for kind, _ in _specs(spec, index))
-    return sum(kind.page_values(spec, shard) for kind in kinds)
-
-
-def new_caches(spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype") -> Caches:
-    return [
-        [kind.new_cache(spec, shard, ops, pages, dtype) for kind, _ in _specs(spec, index)]
-        for index in shard.layers(spec)
-    ]
+def cache_shapes(spec: ModelSpec, shard: Shard) -> dict[int, CacheShape]:
+    """What each of a rank's layers caches, by its index."""
+    return {i: mixers.KINDS[spec.mixers[i]].cache_shape(spec, shard, i) for i in shard.layers(spec)}
 
 
 class Layer:
@@ -93,12 +82,10 @@ class Layer:
             shapes |= sublayer.buffers()
         return shapes
 
-    def calls(
-        self, batch: ForwardBatch, caches: Sequence[object], hidden: "Tensor"
-    ) -> Iterator[Call]:
-        """Update `hidden` in place. `caches` has one entry for each sublayer."""
+    def calls(self, batch: ForwardBatch, mixer_cache: object, hidden: "Tensor") -> Iterator[Call]:
+        """Update `hidden` in place."""
         ops, eps, own = batch.ops, self._spec.norm_eps, self._columns.own
-        normed = batch.buffers["normed"]
+        normed, caches = batch.buffers["normed"], (mixer_cache, None)
         for sublayer, cache, norms in zip(self._sublayers, caches, self._norms, strict=True):
             yield partial(ops.norm, hidden, norms[0], normed, self._spec.hidden_eps)
             if self._spec.output_norms:

@@ -21,7 +21,7 @@ BLOCK_ROWS = 16
 # Half of the 64 MiB that Docker gives /dev/shm by default. What a context leaves of it is cache.
 LEAST_DEFAULT_REGION_BYTES = 32 * MIB
 _DERIVED = ("position_ids", "inv_freq")  # which old checkpoints saved beside the weights
-_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class ServedModel:
         return cls(checkpoint, spec, dtype, max_length, generation_config, eos, files)
 
     def region_geometry(self, settings: DecoderSettings) -> Geometry:
-        row_bytes = self.spec.row_width * _ELEMENT_BYTES[self.dtype]
+        row_bytes = self.spec.row_width * ELEMENT_BYTES[self.dtype]
         block_bytes = BLOCK_ROWS * row_bytes
         if settings.region_size is None:
             # Each item may leave most of its last block empty.

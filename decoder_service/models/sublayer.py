@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from decoder_service.models.cache.shapes import CacheShape
 from decoder_service.models.shard import Shard, Split
 from decoder_service.models.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
+    from torch import Tensor
 
     from shared.ops import AttentionMetadata, Ops, Routing
+    from shared.ops.states import StateMetadata
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -46,6 +48,9 @@ class LayerReader(Protocol):
     def tensor(self, name: str) -> "Tensor":
         """One in the dtype, by a name that keeps its `.weight`, if it has one."""
 
+    def floats(self, *parts: tuple[str, slice]) -> "Tensor":
+        """These (name, rows) end to end, in float32 on the device, never rounded to the dtype."""
+
     def norm(self, name: str) -> "Tensor": ...
 
     def linear(self, *parts: tuple[str, slice]) -> "tuple[Tensor, Tensor | None]":
@@ -60,7 +65,8 @@ class ForwardBatch:
     """A step's rows. Every tensor stays in place from step to step, and has that many rows."""
 
     ops: "Ops"
-    metadata: "AttentionMetadata"
+    metadata: "AttentionMetadata"  # with the page table of this layer's cache
+    states: "StateMetadata | None"  # if the model has recurrent layers
     angles: "list[tuple[Tensor, Tensor]]"  # cosines and sines, for each of the model's ropes
     buffers: "Mapping[str, Tensor]"  # all layers share them
     routing: "Routing | None"  # and this, if the model has experts
@@ -95,12 +101,8 @@ class Sublayer(ABC):
         """
 
     @staticmethod
-    def page_values(spec: ModelSpec, shard: Shard) -> int:
-        """How many numbers it caches for each page of tokens."""
-        return 0
-
-    @staticmethod
-    def new_cache(spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype") -> object:
+    def cache_shape(spec: ModelSpec, shard: Shard, index: int) -> CacheShape:
+        """What the mixer of layer `index` keeps between steps. `calls` gets it as `cache`."""
         return None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decoder_service.models.layer import Caches
+from decoder_service.models.cache.storage import Caches
 from decoder_service.models.program import Capture, Gather, Program, compile_program
 from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard
@@ -19,17 +19,21 @@ from decoder_service.models.spec import ModelSpec
 from decoder_service.models.sublayer import AllGather, Call, ForwardBatch
 from decoder_service.models.weights import Weights
 from shared.ops import AttentionMetadata, Ops, Routing
+from shared.ops.states import StateMetadata
 
 _CAPTURES = 128  # each holds a few KiB for every layer
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInputs:
-    """int32 tensors that stay in place on the device. A step fills the first of their rows."""
+    """Integer tensors that stay in place on the device. A step fills the first of their rows."""
 
     tokens: Tensor  # [slots, positions]
-    metadata: AttentionMetadata
+    page_tables: Tensor  # [tables, slots, pages]
+    metadata: AttentionMetadata  # with the first of them
     rotary_positions: Tensor  # [axes, rows]
+    state_offsets: Tensor  # [entries, the pieces of all recurrent layers]
+    states: StateMetadata | None
 
 
 class Transformer:
@@ -49,7 +53,8 @@ class Transformer:
         ops: Ops,
         gather: Gather,
     ) -> None:
-        self._spec, self._shard, self._weights, self._caches = spec, shard, weights, caches
+        self._spec, self._shard, self._weights = spec, shard, weights
+        self._caches = caches.of_layers(inputs.state_offsets)
         self._inputs, self._ops, self._gather = inputs, ops, gather
         max_rows = len(inputs.metadata.slots)
         self._rotary = Rotary(spec, ops, max_rows)
@@ -101,7 +106,7 @@ class Transformer:
         return self._activations(count, deep, self._weights.layers[-1].index + 1)
 
     def forward(self, count: int, deep: bool) -> None:
-        """Run the first `count` rows through this stage's layers, and write their KV."""
+        """Run the first `count` rows through this stage's layers, and fill their caches."""
         if not deep and (graph := self._graphs.get(count)):
             graph()
             return
@@ -130,10 +135,10 @@ class Transformer:
     def _compile(self, calls: Callable[..., Iterator[Call]], *arguments: int) -> Program:
         return compile_program(calls(*arguments), self._ops.capture, self._gather)
 
-    def _metadata(self, count: int) -> AttentionMetadata:
-        rows = self._inputs.metadata
+    def _metadata(self, count: int, table: int = 0) -> AttentionMetadata:
+        rows, page_table = self._inputs.metadata, self._inputs.page_tables[table]
         vectors = rows.slots, rows.positions, rows.last_visible
-        return AttentionMetadata(rows.page_table, *(vector[:count] for vector in vectors))
+        return AttentionMetadata(page_table, *(vector[:count] for vector in vectors))
 
     def _embedding_calls(self, count: int) -> Iterator[Call]:
         table, hidden = self._weights.embedding, self.hidden[:count]
@@ -148,10 +153,12 @@ class Transformer:
             yield from self._rotary.calls(self._inputs.rotary_positions[:, :count])
         buffers = {name: buffer[:count] for name, buffer in self._buffers.items()}
         angles, routing = self._rotary.angles(count), self._routing and self._routing.first(count)
-        batch = ForwardBatch(self._ops, self._metadata(count), angles, buffers, routing)
-        for index in range(start, stop):
-            layer = self._weights.layers[index]
-            yield from layer.calls(batch, self._caches[index], self.hidden[:count])
+        states = self._inputs.states and self._inputs.states.first(count)
+        tables = [self._metadata(count, table) for table in range(len(self._inputs.page_tables))]
+        for layer in self._weights.layers[start:stop]:
+            cache, table = self._caches[layer.index]
+            batch = ForwardBatch(self._ops, tables[table], states, angles, buffers, routing)
+            yield from layer.calls(batch, cache, self.hidden[:count])
 
     def _head_calls(self, count: int) -> Iterator[Call]:
         head, ops = self._weights.head, self._ops

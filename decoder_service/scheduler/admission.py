@@ -7,7 +7,7 @@ and a sequence may take back what later ones hold. So the first in line always g
 from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Callable
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 
 from decoder_service.scheduler.blocks import BlockPool, Item
@@ -15,12 +15,12 @@ from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.pages import PagePool
 from decoder_service.scheduler.prefixes import Prefix, SharedPrefills
 from decoder_service.scheduler.sequence import Sequence, WaitReason
-from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.model.paging import PAGE_TOKENS, Paging, pages_for
 
 _ORDER = attrgetter("order")
 _USAGE: dict[WaitReason, Callable[[Sequence], int]] = {
     WaitReason.SLOT: lambda sequence: 1,
-    WaitReason.KV_CACHE: lambda sequence: len(sequence.pages),
+    WaitReason.KV_CACHE: lambda s: len(s.pages) + sum(len(table.pages) for table in s.sliding),
     WaitReason.REGION: lambda sequence: sum(len(item.blocks) for item in sequence.held_items),
 }
 
@@ -30,12 +30,14 @@ class Admission:
         self,
         slots: int,
         pages: PagePool,
+        paging: Paging,
         blocks: BlockPool,
         prefills: SharedPrefills,
         events: Events,
     ) -> None:
         self.pages = pages
         self.blocks = blocks
+        self._paging = paging
         self._prefills = prefills
         self.waiting: list[Sequence] = []  # both in order
         self.running: list[Sequence] = []
@@ -69,17 +71,9 @@ class Admission:
             self._events.preempted(sequence)
             self._release_when_idle(sequence)
 
-    def grow(self) -> None:
-        """Gives a page to each running sequence that has filled its last one."""
-        for sequence in [s for s in self.running if not s.planned % PAGE_TOKENS]:
-            while sequence.slot >= 0 and sequence.needs_page():
-                if self.pages.available():
-                    sequence.pages += self.pages.take(1)
-                elif not self._preempt_for(sequence, {WaitReason.KV_CACHE: 1}):
-                    break
-
     def admit(self) -> None:
-        """Moves to `running`, in order, every waiting sequence that can have all it needs."""
+        """Gives those who run their next pages, and then admits each who can have all it needs."""
+        starved = self._grow()
         if not self._changed:
             return
         self._changed = False
@@ -87,17 +81,18 @@ class Admission:
         index = 0
         while index < len(self.waiting):
             sequence = self.waiting[index]
+            if starved is not None and starved.order < sequence.order:
+                self._block(sequence, WaitReason.KV_CACHE)
+                return
             prefix = self._prefills.find(sequence, self.pages)
             reused = len(prefix.pages) * PAGE_TOKENS
             items = {p.key: p.rows for p in sequence.media if p.end > reused}
             if not (items and region_blocked):
-                shortfalls = self._shortfalls(sequence, prefix.pages, items)
+                shortfalls = self._shortfalls(sequence, prefix, items)
                 if shortfalls and self._preempt_for(sequence, shortfalls):
                     continue
                 if shortfalls.keys() - {WaitReason.REGION}:  # everyone behind needs these too
-                    self._blocked_on = next(iter(shortfalls))
-                    self._events.blocked(sequence, self._blocked_on)
-                    sequence.wait = None
+                    self._block(sequence, next(iter(shortfalls)))
                     return
                 if not shortfalls and (held := self.blocks.take(items)) is not None:
                     self._start(sequence, prefix, held)
@@ -111,6 +106,10 @@ class Admission:
         """Lets go of what a sequence no longer needs, now that one of its steps has returned."""
         for item in [item for item, end in sequence.held_items.items() if end <= sequence.computed]:
             self._release_item(sequence, item)
+        for table in sequence.sliding:
+            if passed := table.slide(sequence.computed):
+                self.pages.release(passed, table.cache.kind)
+                self._changed = True
         if sequence.releasing and not sequence.in_flight:
             self._release(sequence)
 
@@ -136,10 +135,48 @@ class Admission:
                 stalled.add(s)
         return waits + Counter({WaitReason.ENCODER: len(stalled)})
 
+    def _grow(self) -> Sequence | None:
+        """Returns the first running sequence that must wait for pages."""
+        starved = None
+        for s in [s for s in self.running if s.room < s.length + s.pending]:
+            while s.may_grow():
+                lacking = self._new_pages(s, len(s.pages), s.computed, s.room)
+                if (lacking := lacking - self.pages.available()) <= 0:
+                    self._extend(s)
+                    break
+                if not self._preempt_for(s, {WaitReason.KV_CACHE: lacking}):
+                    starved = starved or s
+                    break
+        return starved
+
+    def _room_for(self, sequence: Sequence, computed: int) -> int:
+        end = min(sequence.length + sequence.pending, computed + self._paging.lookahead)
+        return pages_for(end) * PAGE_TOKENS
+
+    def _new_pages(self, sequence: Sequence, pages: int, computed: int, room: int) -> int:
+        """Full attention takes pages for all its tokens at once, and sliding caches as it goes."""
+        sliding = self._paging.pages_between(room, self._room_for(sequence, computed))
+        return pages_for(sequence.length + sequence.pending) - pages + sliding
+
+    def _extend(self, sequence: Sequence) -> None:
+        count = pages_for(sequence.length + sequence.pending) - len(sequence.pages)
+        sequence.pages += self.pages.take(count)
+        room = self._room_for(sequence, sequence.computed)
+        for table in sequence.sliding:
+            count = table.cache.pages_between(sequence.room, room)
+            table.pages += self.pages.take(count, table.cache.kind)
+        sequence.room = room
+
+    def _block(self, sequence: Sequence, reason: WaitReason) -> None:
+        self._blocked_on = reason
+        self._events.blocked(sequence, reason)
+        sequence.wait = None
+
     def _shortfalls(
-        self, sequence: Sequence, found: list[int], items: dict[bytes, int]
+        self, sequence: Sequence, prefix: Prefix, items: dict[bytes, int]
     ) -> dict[WaitReason, int]:
-        new_pages = pages_for(sequence.length) - len(found)
+        reused, found = len(prefix.pages) * PAGE_TOKENS, chain(prefix.pages, *prefix.sliding)
+        new_pages = self._new_pages(sequence, len(prefix.pages), reused, reused)
         shortfalls = {
             WaitReason.SLOT: 1 - len(self._free_slots),
             WaitReason.KV_CACHE: new_pages - self.pages.available(besides=found),
@@ -169,10 +206,12 @@ class Admission:
         return any(victim.slot < 0 for victim in victims)
 
     def _start(self, sequence: Sequence, prefix: Prefix, items: dict[bytes, Item]) -> None:
-        found, reused = prefix.pages, len(prefix.pages) * PAGE_TOKENS
+        reused = len(prefix.pages) * PAGE_TOKENS
         sequence.slot = self._free_slots.pop()
-        sequence.pages = self.pages.take(pages_for(sequence.length) - len(found), found)
-        sequence.computed = sequence.planned = reused
+        sequence.pages = self.pages.hold(prefix.pages)
+        for table in sequence.sliding:
+            table.start(reused)
+        sequence.room = sequence.computed = sequence.planned = reused
         sequence.pages_published = prefix.published
         if not sequence.generated:
             sequence.cached_tokens = min(reused, sequence.prompt_length)
@@ -180,7 +219,8 @@ class Admission:
         sequence.held_items = {item: placement.end for placement, item in needed}
         sequence.runs = deque((r, item) for p, item in needed for r in p.runs if r.end > reused)
         sequence.wait = None
-        self._prefills.enter(sequence, prefix)
+        self._prefills.enter(sequence, prefix, self.pages)
+        self._extend(sequence)  # only now, or it could evict the pages that were found
         _delete(self.waiting, sequence)
         insort(self.running, sequence, key=_ORDER)
         self._events.admitted(sequence)
@@ -199,6 +239,8 @@ class Admission:
         for item in list(sequence.held_items):
             self._release_item(sequence, item)
         self.pages.release(sequence.pages)
+        for table in sequence.sliding:
+            self.pages.release(table.pages, table.cache.kind)
         if sequence.opened_length:
             self.closes.append(sequence.slot)
         self._free_slots.append(sequence.slot)

@@ -2,11 +2,12 @@
 
 A *follower* holds the first pages of its *leader*, and computes nothing until the leader's steps
 cover them. Steps run in order, and a layer writes all its KV before it reads any, so the follower
-may join the very step that fills the last page. A leader is always ahead of it in line, and needs
-nothing more to get there. If the leader leaves first, the follower queues again.
+may join the very step that fills the last page; a recurrent state it can read only in the next.
+It borrows the leader's sliding pages at that moment, since until then the leader may not have them.
+A leader is always ahead of it in line. If the leader leaves first, the follower queues again.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Prefix(NamedTuple):
     published: int  # how many of them; the rest are the leader's
     scores: list[Score]  # of their rows, for a sequence that wants those
     leader: Sequence | None = None
+    sliding: tuple[list[int], ...] = ()  # for each of its tables, unless the leader lends them
 
 
 class SharedPrefills:
@@ -38,34 +40,42 @@ class SharedPrefills:
             scores = pool.scores.find(keys, sheet)
             cached = min(most, (sheet.positions.start + len(scores) - 1) // PAGE_TOKENS)
         pages = pool.find(keys[:cached])
+        hit = _longest_hit(sequence, pool, keys, len(pages))
 
         promised = list(takewhile(self._leaders.__contains__, keys[len(pages) : most]))
-        for count in range(len(pages) + len(promised), len(pages), -1):
-            leader = self._leaders[keys[count - 1]]
-            if self._may_follow(sequence, leader, count) and sequence.uncut_pages(count) == count:
+        for count in range(len(pages) + len(promised), hit, -1):
+            leader = self._leaders.get(keys[count - 1])
+            if leader is not None and self._may_follow(sequence, leader, count):
                 scores = leader.sheet.scores if leader.sheet else []
+                del pages[count:]
                 return Prefix(pages + leader.pages[len(pages) : count], len(pages), scores, leader)
-        del pages[sequence.uncut_pages(len(pages)) :]
-        return Prefix(pages, len(pages), scores)
+        sliding = tuple(table.find(pool, keys, hit * PAGE_TOKENS) for table in sequence.sliding)
+        return Prefix(pages[:hit], hit, scores, sliding=sliding)
 
-    def enter(self, sequence: Sequence, prefix: Prefix) -> None:
+    def enter(self, sequence: Sequence, prefix: Prefix, pool: PagePool) -> None:
         """For a sequence that has been admitted at the end of `prefix`."""
-        if prefix.leader is not None and prefix.leader.planned < sequence.planned:
+        if prefix.leader is None:
+            _prepend(sequence, prefix.sliding, pool)
+        elif prefix.leader.planned >= sequence.planned:
+            _borrow(sequence, prefix.leader, pool)
+        else:
             sequence.leader = prefix.leader
             self.followers[sequence] = None
         if sheet := sequence.open_sheet:
             sheet.borrow(prefix.scores, sequence.planned)
         self._leaders.update(dict.fromkeys(sequence.page_keys()[len(prefix.pages) :], sequence))
 
-    def resume(self, shares: Mapping[Sequence, int]) -> Iterator[Sequence]:
-        """Frees the followers whose pages a step fills. The caller may add them to its `shares`."""
+    def resume(self, shares: Mapping[Sequence, int], pool: PagePool) -> Iterator[Sequence]:
+        """Frees the followers whose pages a step fills, and yields those that may join it."""
         for follower in list(self.followers):
             leader = follower.leader
             assert leader is not None
             if leader.planned + shares.get(leader, 0) >= follower.planned:
                 follower.leader = None
                 del self.followers[follower]
-                yield follower
+                _borrow(follower, leader, pool)
+                if not any(table.cache.recurrent for table in follower.sliding):
+                    yield follower
 
     def leave(self, sequence: Sequence) -> list[Sequence]:
         """Forgets a sequence and all who wait for it, directly or not. Returns them all."""
@@ -85,6 +95,10 @@ class SharedPrefills:
         if leader.order > sequence.order or not (siblings or self._across_requests):
             return False
         own, other, end = sequence.open_sheet, leader.sheet, pages * PAGE_TOKENS
+        if sequence.uncut_pages(pages) < pages:
+            return False
+        if not all(table.can_lend(leader.computed, end) for table in leader.sliding):
+            return False
         if own is None or end < own.positions.start:
             return True
         return (  # the leader scores all that these rows predict, the token after them included
@@ -94,3 +108,21 @@ class SharedPrefills:
             and end in other.positions
             and leader.token_ids(end, end + 1) == sequence.token_ids(end, end + 1)
         )
+
+
+def _longest_hit(sequence: Sequence, pool: PagePool, keys: list[bytes], count: int) -> int:
+    """The most of `count` cached pages that cut no span, and after which every table can start."""
+    while True:
+        bounds = [table.longest_hit(pool, keys, count) for table in sequence.sliding]
+        if (fewer := min([sequence.uncut_pages(count), *bounds])) == count:
+            return count
+        count = fewer
+
+
+def _borrow(follower: Sequence, leader: Sequence, pool: PagePool) -> None:
+    _prepend(follower, [table.lend(follower.planned) for table in leader.sliding], pool)
+
+
+def _prepend(sequence: Sequence, sliding: Iterable[list[int]], pool: PagePool) -> None:
+    for table, pages in zip(sequence.sliding, sliding, strict=True):
+        table.prepend(pool.hold(pages, table.cache.kind))

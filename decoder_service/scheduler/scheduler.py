@@ -2,18 +2,28 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from itertools import starmap
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from decoder_service.plan import Chunk, EmbeddingLoad, NewSequence, Plan, Sample, StepResult
+from decoder_service.plan import (
+    Chunk,
+    EmbeddingLoad,
+    NewSequence,
+    Plan,
+    Sample,
+    SlidingPages,
+    StepResult,
+)
 from decoder_service.scheduler.admission import Admission
 from decoder_service.scheduler.blocks import BlockPool, Item
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.pages import PagePool
 from decoder_service.scheduler.prefixes import SharedPrefills
 from decoder_service.scheduler.sequence import Sequence, WaitReason
-from shared.model.paging import PAGE_TOKENS, pages_for
+from decoder_service.scheduler.sliding import SlidingTable
+from shared.model.paging import PAGE_TOKENS, Paging
 
 # After this many crashes a sequence runs alone until its next token, so that the next crash has
 # one suspect.
@@ -32,6 +42,7 @@ class SchedulerLimits(Struct, frozen=True, kw_only=True):
     step_tokens: int
     sequences: int
     kv_pages: int
+    paging: Paging = Paging()
     prefix_cache: bool = True
     microbatches: int = 1  # how many consecutive steps share out the running sequences
     # The most prompt tokens in a step that includes decoding requests; at least one per sequence.
@@ -53,8 +64,9 @@ class Scheduler:
         self.blocks = blocks
         self._limits = limits
         self._prefills = SharedPrefills(across_requests=limits.prefix_cache)
+        pages, events = PagePool(limits.kv_pages), events or Events()
         self._admission = Admission(
-            limits.sequences, PagePool(limits.kv_pages), blocks, self._prefills, events or Events()
+            limits.sequences, pages, limits.paging, blocks, self._prefills, events
         )
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
         self._step = 0
@@ -86,9 +98,11 @@ class Scheduler:
         blocks = sum(map(self.blocks.blocks_for, item_rows.values()))
         if blocks > self.blocks.total:
             raise TooLargeError(WaitReason.REGION, blocks, self.blocks.total)
-        pages = pages_for(sequence.max_length - 1)  # the last token is never an input
+        paging = self._limits.paging
+        pages = paging.pages_to_run(sequence.max_length - 1)  # the last token is never an input
         if pages > self.pages.total:
             raise TooLargeError(WaitReason.KV_CACHE, pages, self.pages.total)
+        sequence.sliding = tuple(starmap(SlidingTable, enumerate(paging.sliding)))
         self._admission.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -114,7 +128,6 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to tell the ranks."""
         admission = self._admission
-        admission.grow()
         admission.admit()
         chosen = self._share_budget(self._choose())
         if not (chosen or admission.closes or admission.drops):
@@ -161,7 +174,7 @@ class Scheduler:
                 # Asked here too, since a call for each sequence would cost more than the work.
                 if publishes and sequence.pages_published < sequence.computed // PAGE_TOKENS:
                     self._publish(sequence)
-            if sequence.held_items or sequence.releasing:
+            if sequence.held_items or sequence.releasing or sequence.sliding:
                 self._admission.release_unused(sequence)
         return progress
 
@@ -203,7 +216,7 @@ class Scheduler:
         """What the budget leaves goes to those whose shared pages this very step fills."""
         if spare < 0 or any(s.crashes >= CRASHES_BEFORE_ISOLATION for s in self.running):
             spare = 0
-        for follower in self._prefills.resume(shares):
+        for follower in self._prefills.resume(shares, self.pages):
             count = follower.uncut(min(follower.computable(), spare))
             if 0 < count <= spare:
                 shares[follower] = count
@@ -219,6 +232,9 @@ class Scheduler:
         if sequence.pages_sent < len(sequence.pages):
             new_pages = tuple(sequence.pages[sequence.pages_sent :])
             sequence.pages_sent = len(sequence.pages)
+        sliding: tuple[SlidingPages, ...] = ()
+        if sequence.sliding:
+            sliding = tuple(filter(None, [table.unsent(end) for table in sequence.sliding]))
         rows = []
         for span, item in sequence.take_rows(start, end) if sequence.runs else ():
             rows.append(span)
@@ -229,12 +245,14 @@ class Scheduler:
         sequence.pending += samples
         sequence.in_flight += 1
         sequence.last_step = self._step
-        return Chunk(sequence.slot, start, count, samples, token, new_pages, tuple(rows))
+        return Chunk(sequence.slot, start, count, samples, token, new_pages, tuple(rows), sliding)
 
     def _publish(self, sequence: Sequence) -> None:
         while (index := sequence.pages_published) < sequence.computed // PAGE_TOKENS:
             key = sequence.page_key(index)
             self.pages.publish(sequence.pages[index], key)
+            for table in sequence.sliding:
+                table.publish(self.pages, key, (index + 1) * PAGE_TOKENS)
             if sequence.sheet is not None:
                 self.pages.scores.store(key, index, sequence.sheet)
             sequence.pages_published += 1

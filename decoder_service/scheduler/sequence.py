@@ -12,6 +12,7 @@ from msgspec import Struct
 from decoder_service.plan import EmbeddingRows, SamplerSpec
 from decoder_service.scheduler.blocks import Item
 from decoder_service.scheduler.scores import ScoreSheet
+from decoder_service.scheduler.sliding import SlidingTable
 from shared.model.paging import PAGE_TOKENS
 
 
@@ -85,7 +86,9 @@ class Sequence:
 
     # What it holds while it is admitted.
     slot: int = -1
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # of full attention
+    sliding: tuple[SlidingTable, ...] = ()
+    room: int = 0  # it has pages of every kind for the positions before this
     held_items: dict[Item, int] = field(default_factory=dict)  # until this position is computed
     runs: deque[tuple[PlaceholderRange, Item]] = field(default_factory=deque)  # not wholly planned
     leader: "Sequence | None" = None  # while it waits for that one to fill the pages they share
@@ -135,10 +138,12 @@ class Sequence:
         """Forgets its place in the engine. Its tokens stay, so it can be admitted again."""
         self.slot = -1
         self.pages = []
+        for table in self.sliding:
+            table.start(0)
         self.runs.clear()
         self.leader = None
         self.releasing = False
-        self.computed = self.planned = self.pending = self.in_flight = 0
+        self.room = self.computed = self.planned = self.pending = self.in_flight = 0
         self.opened_length = self.pages_sent = self.pages_published = 0
         if not self.generated:
             self.sheet = self._blank_sheet()
@@ -148,13 +153,13 @@ class Sequence:
         wanted = self.length + self.pending
         if self.releasing or self.leader or wanted >= self.max_length:
             return 0
-        room = len(self.pages) * PAGE_TOKENS
-        if not self.runs and wanted <= room:  # as for nearly every stream, at half the cost
+        if not self.runs and wanted <= self.room:  # as for nearly every stream, at half the cost
             return wanted - self.planned
-        end = min(wanted, room)
+        end = min(wanted, self.room)
         for run, item in self.runs:
-            if item.ready_rows < run.first_row + run.count:
-                end = run.position + (0 if run.whole else max(0, item.ready_rows - run.first_row))
+            if item.ready_rows < run.first_row + run.count or end < run.end:
+                ready = 0 if run.whole else max(0, item.ready_rows - run.first_row)
+                end = min(end, run.position + ready)
                 break
         return max(0, end - self.planned)
 
@@ -176,11 +181,9 @@ class Sequence:
                 count = run.position // PAGE_TOKENS
         return count
 
-    def needs_page(self) -> bool:
+    def may_grow(self) -> bool:
         return (
-            self.planned == len(self.pages) * PAGE_TOKENS
-            and not self.releasing
-            and self.planned < self.length + self.pending < self.max_length
+            self.slot >= 0 and not self.releasing and self.length + self.pending < self.max_length
         )
 
     def take_rows(self, start: int, end: int) -> list[tuple[EmbeddingRows, Item]]:

@@ -1,6 +1,6 @@
 """Turns a plan's chunks into the rows that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,11 +11,14 @@ from decoder_service.models.transformer import ModelInputs
 from decoder_service.plan import Chunk, NewSequence
 from decoder_service.worker.messages import RankConfig
 from decoder_service.worker.sequence import ROTARY_AXES, SequenceState
+from decoder_service.worker.states import StateInputs
 from shared.device import Device
 from shared.model.paging import PAGE_TOKENS, pages_for
 from shared.ops import AttentionMetadata
 
 _SLOTS, _POSITIONS, _LAST_VISIBLE, _AXES = range(4)
+
+_Cell = tuple[int, ...]  # an index into a table
 
 
 class InputBatch:
@@ -28,22 +31,27 @@ class InputBatch:
         spec, shard, slots = config.spec, config.shard, config.settings.max_num_seqs
         self.max_rows = config.settings.max_num_batched_tokens + spec.longest_span
         self.sequences: dict[int, SequenceState] = {}  # by slot
-        self._device, self._shard = device, shard
+        layout = config.cache_layout()
+        self._device, self._shard, self._sliding = device, shard, layout.sliding
         self._has_spans, self._has_axes = bool(spec.longest_span), bool(spec.rotary_axes)
 
-        def table(height: int, width: int) -> Tensor:
-            return torch.empty(height, width, dtype=torch.int32, device=device.place)
+        def table(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.int32, device=device.place)
 
         # A step scheduled ahead may sample one token past the context, which is then discarded.
         tokens = table(slots if shard.first or shard.last else 0, config.max_model_len + 1)
-        page_table = table(slots, pages_for(config.max_model_len)).zero_()
+        page_tables = table(layout.tables, slots, pages_for(config.max_model_len)).zero_()
         self._host = np.zeros((_AXES + ROTARY_AXES * self._has_axes, self.max_rows), np.int32)
         self._host[_SLOTS] = -1
         self._vectors = device.upload(self._host, table(*self._host.shape))
+        self._states = StateInputs(layout, slots, self.max_rows, device) if layout.state else None
         self.tensors = ModelInputs(
             tokens,
-            AttentionMetadata(page_table, *self._vectors[:_AXES]),
+            page_tables,
+            AttentionMetadata(page_tables[0], *self._vectors[:_AXES]),
             self._vectors[_AXES:] if self._has_axes else self._vectors[_POSITIONS, None],
+            self._states.offsets if self._states else table(0, 0),
+            self._states.metadata if self._states else None,
         )
 
     def open(self, new: NewSequence) -> SequenceState:
@@ -63,7 +71,7 @@ class InputBatch:
         """Lay the chunks' rows end to end, and fill up to `padded` rows with padding."""
         if padded > self.max_rows:
             raise ValueError(f"A step has more rows than the {self.max_rows} that fit.")
-        self._extend_page_table(chunks)
+        self._extend_tables(chunks)
         slots, starts, counts = np.array([(c.slot, c.start, c.count) for c in chunks]).T
         firsts, host = counts.cumsum() - counts, self._host
         count = firsts[-1] + counts[-1]
@@ -77,26 +85,42 @@ class InputBatch:
                     host[:, first : first + chunk.count], chunk, self.sequences[chunk.slot]
                 )
         self._device.upload(host, self._vectors)
+        if self._states:
+            self._states.place(slots, starts, counts)
 
-    def _extend_page_table(self, chunks: tuple[Chunk, ...]) -> None:
+    def _extend_tables(self, chunks: tuple[Chunk, ...]) -> None:
         """It also checks the chunks, since the kernels of a GPU check no bounds."""
-        places: list[tuple[int, int]] = []
-        pages: list[int] = []
+        pages: dict[_Cell, int] = {}
         for chunk in chunks:
             sequence, end = self.sequences[chunk.slot], chunk.start + chunk.count
             if chunk.new_pages:
                 first, sequence.pages = sequence.pages, sequence.pages + len(chunk.new_pages)
-                places += ((chunk.slot, index) for index in range(first, sequence.pages))
-                pages += chunk.new_pages
+                pages.update(((0, chunk.slot, i), p) for i, p in enumerate(chunk.new_pages, first))
+            if self._sliding:
+                pages.update(self._take_units(chunk, sequence))
             if end > sequence.pages * PAGE_TOKENS:
                 raise ValueError(f"{chunk} reaches past its slot's pages.")
             if end > sequence.length and self._shard.first:
                 raise ValueError(f"{chunk} reaches past the tokens that have been sampled.")
         if pages:
-            values = self._device.upload(np.array(pages, np.int32))
-            self._scatter(self.tensors.metadata.page_table, places, values)
+            values = self._device.upload(np.fromiter(pages.values(), np.int32))
+            self._scatter(self.tensors.page_tables, list(pages), values)
 
-    def _scatter(self, table: Tensor, places: list[tuple[int, int]], values: Tensor) -> None:
+    def _take_units(self, chunk: Chunk, sequence: SequenceState) -> Iterator[tuple[_Cell, int]]:
+        """Takes in a chunk's sliding pages, and yields those of windows, for the page tables."""
+        for new in chunk.sliding:
+            cache = self._sliding[new.cache]
+            for unit, pages in enumerate(new.units, new.first_unit):
+                sequence.units[new.cache] = unit + 1
+                if not cache.recurrent:
+                    yield from (((table, chunk.slot, unit), p) for table, p in enumerate(pages, 1))
+                elif self._states:
+                    self._states.assign(chunk.slot, unit, pages)
+        for index, cache in enumerate(self._sliding):
+            if cache.units_for(chunk.start + chunk.count) > sequence.units.get(index, 0):
+                raise ValueError(f"{chunk} reaches past its slot's window or state.")
+
+    def _scatter(self, table: Tensor, places: Sequence[_Cell], values: Tensor) -> None:
         flat = np.ravel_multi_index(tuple(np.array(places).T), table.shape)  # checks the bounds
         table.view(-1).index_copy_(0, self._device.upload(flat), values)
 

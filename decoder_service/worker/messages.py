@@ -4,9 +4,13 @@ from typing import Literal, Self
 
 from msgspec import Struct, convert
 
-from decoder_service.models.shard import Shard
+from decoder_service.models.cache.layout import CacheLayout, lay_out
+from decoder_service.models.layer import cache_shapes
+from decoder_service.models.served import ELEMENT_BYTES
+from decoder_service.models.shard import Shard, plan_shards
 from decoder_service.models.spec import ModelSpec
 from decoder_service.plan import Plan, StepResult, TokenOptions
+from shared.model.paging import Paging
 from splitserve.protocol.records import ProfileKind, Trace, WorkerStatus
 from splitserve.settings import DecoderSettings
 
@@ -55,6 +59,19 @@ class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     depth: int  # the most steps in flight
     kv_pages: int | None = None  # after a restart, what the scheduler has been handing out
     rendezvous: str = ""  # a file that all ranks can create, if there are several
+
+    def cache_layout(self) -> CacheLayout:
+        shards = plan_shards(self.spec, self.shard.stages, self.shard.tensor_ranks)
+        ranks = [cache_shapes(self.spec, shard) for shard in shards]
+        itemsize = ELEMENT_BYTES[self.dtype]
+        return lay_out(ranks, shards.index(self.shard), itemsize, self.max_model_len)
+
+    def paging(self) -> Paging:
+        """The same for every rank, and for the scheduler."""
+        if not (sliding := self.cache_layout().sliding):
+            return Paging()
+        in_flight = self.depth * self.settings.max_num_batched_tokens
+        return Paging(sliding, lookahead=in_flight + self.spec.longest_span)
 
 
 class Step(Struct, frozen=True, tag=True):

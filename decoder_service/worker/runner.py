@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from decoder_service.models.layer import Caches
+from decoder_service.models.cache.storage import Caches
 from decoder_service.models.program import Gather
 from decoder_service.models.transformer import Transformer
 from decoder_service.models.weights import Weights

@@ -12,6 +12,7 @@ class SequenceState:
         self.prompt_length = new.prompt_length
         self.length = len(new.tokens)  # on the device, once all that has been launched has run
         self.pages = 0  # in its row of the page table
+        self.units: dict[int, int] = {}  # by sliding cache, the first that it has no pages for
         self.spans = new.spans
         self.rotary = np.array(new.rotary, np.int32).reshape(-1, ROTARY_AXES)
         self.rotary_shift = new.rotary_shift

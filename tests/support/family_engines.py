@@ -3,12 +3,14 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import torch
+from msgspec.structs import replace
 
 from splitserve import Audio, Image, Message, Request, Sampling, Video
 from tests.support.adapters import load_encoder
 from tests.support.encoders import encoder
 from tests.support.engines import running_engine
 from tests.support.families import FAMILIES, seeded_checkpoint
+from tests.support.ranks import starts
 
 VOCABULARY = 601
 _RECORDS = {record.kind: record for record in (Image, Video, Audio)}
@@ -24,6 +26,14 @@ async def both_services(family, resaved=False, **settings):
             model = load_encoder(folder, **placement)
             settings["encoder"] = (await stack.enter_async_context(encoder(model)),)
         yield await stack.enter_async_context(running_engine(folder, **settings))
+
+
+def least_cache_tokens(family, **settings):
+    """The smallest cache for one context. With windows or states that is fewer tokens than it."""
+    context, config = settings["max_model_len"], starts(seeded_checkpoint(family), **settings)[0]
+    paging = replace(config, max_model_len=context).paging()
+    sizes = range(16, context + 1, 16)
+    return next(n for n in sizes if paging.pages_to_keep(n) >= paging.pages_to_run(context))
 
 
 def request_of(case, **sampling):

@@ -6,10 +6,14 @@ import threading
 from collections import deque
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec.structs import replace
 
 from decoder_service.models import describe_model
 from decoder_service.models.shard import plan_shards
 from decoder_service.plan import Chunk, EmbeddingLoad, EmbeddingRows, NewSequence, Plan, SamplerSpec
+from decoder_service.worker.memory.profile_run import with_pages
 from decoder_service.worker.messages import Failed, RankConfig, RankSettings, Register, Step
 from shared.model.checkpoint import Checkpoint
 from shared.model.paging import PAGE_TOKENS
@@ -73,7 +77,7 @@ class Ranks:
     def __init__(self, starts):
         from decoder_service.worker.serve import serve
 
-        self.depth = starts[0].depth
+        self.depth, self.paging = starts[0].depth, starts[0].paging()
         self.commands = [queue.SimpleQueue() for _ in starts]
         self.reports = [queue.SimpleQueue() for _ in starts]
         self.threads = [
@@ -163,7 +167,7 @@ def generate(pipeline, jobs, chunk_size=64):
     """Run the jobs side by side, job i in slot i, with as many steps in flight as are allowed."""
     answers = [Answer() for _ in jobs]
     computed = [0] * len(jobs)
-    opens = ()
+    opens, spare = (), count(len(jobs) * SLOT_PAGES)  # the pages for windows and states
     for slot, job in enumerate(jobs):
         spec, options = split_spec(job.sampler, call=slot)
         if options is not None:
@@ -180,7 +184,8 @@ def generate(pipeline, jobs, chunk_size=64):
                 token = seen[start - given] if 0 <= start - given < len(seen) else None
                 pages = () if start else pages_of(slot)
                 rows = job.rows(start, end)
-                yield Chunk(slot, start, end - start, end >= given, token, pages, rows)
+                chunk = Chunk(slot, start, end - start, end >= given, token, pages, rows)
+                yield replace(with_pages(chunk, pipeline.paging, start, spare), new_pages=pages)
 
     loads = tuple(job.item for job in jobs if job.item)
     step, in_flight = 0, deque()

@@ -12,11 +12,11 @@ class Rig:
     def __init__(self, *, blocks=8, step_tokens=64, sequences=8, kv_pages=32, **limits):
         self.rows = 0  # that have been computed
         self.region = FakeRegion()
-        self.ranks = FakeRanks(self.region)
         self.blocks = BlockPool(blocks, BLOCK_ROWS, self.region)
         limits = SchedulerLimits(
             step_tokens=step_tokens, sequences=sequences, kv_pages=kv_pages, **limits
         )
+        self.ranks = FakeRanks(self.region, limits.paging)
         self.scheduler = Scheduler(limits, self.blocks)
 
     def add(self, text=4, picture=None, rows=16, answer=8, token=2, **options):

@@ -1,7 +1,8 @@
 """The real scheduler among fakes that notice every misuse, driven by one seed.
 
 The model is a hash: a position's KV is a hash of its input and of all the KV before it, read
-through the page table. So a wrong, stale or shared page changes the tokens that follow.
+through the page table. So a wrong, stale or shared page changes the tokens that follow. Windows
+and states hold copies of it, in the same memory, and are checked whenever they are read.
 """
 
 import random
@@ -9,14 +10,14 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import chain
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from decoder_service.plan import PromptScores, Sample, SamplerSpec, Score, StepResult
 from decoder_service.scheduler.blocks import BlockPool
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence
-from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.model.paging import PAGE_TOKENS, CacheKind, Paging, SlidingCache
 
 BLOCK_ROWS = 4
 RUN_ROWS = 7
@@ -92,13 +93,14 @@ class Slot:
     sampler: SamplerSpec
     spans: tuple
     pages: list = field(default_factory=list)
+    units: dict = field(default_factory=dict)  # their pages, by (sliding cache, unit)
 
 
 class FakeRanks:
     """Runs each plan as late as it may, when its result is due, so an early reuse shows."""
 
-    def __init__(self, region):
-        self.region = region
+    def __init__(self, region, paging):
+        self.region, self.sliding = region, paging.sliding
         self.slots, self.kv, self.items = {}, {}, {}
 
     def run(self, plan):
@@ -117,9 +119,10 @@ class FakeRanks:
                 block = load.blocks[row // BLOCK_ROWS]
                 assert self.region.numbers.get(block) == load.item, "block freed in flight"
                 rows.append(self.region.rows[block, row % BLOCK_ROWS])
-        samples, scores = [], []
+        samples, scores, states = [], [], {}
         for chunk in plan.chunks:
             slot, kv = self.slots[chunk.slot], self.compute(chunk)
+            states |= self.slide(chunk, kv)
             first = max(chunk.start + 1, slot.sampler.scored_from)
             scored = range(first, min(len(kv) + 1, slot.prompt_length))
             if scored and slot.sampler.prompt_logprobs is not None:
@@ -128,6 +131,7 @@ class FakeRanks:
             if chunk.samples:
                 slot.tokens.append(next_token(kv, slot.sampler))
                 samples.append(Sample(chunk.slot, slot.tokens[-1]))
+        self.kv |= states  # a kernel's runs go side by side, so none sees another's
         return StepResult(plan.step, tuple(samples), tuple(scores))
 
     def compute(self, chunk):
@@ -151,6 +155,33 @@ class FakeRanks:
             kv.append(hash((*kv, value)))
             self.kv[cells[position]] = kv[-1]
         return kv
+
+    def slide(self, chunk, kv):
+        """Reads and writes the sliding caches. Returns the writes of states."""
+        units, states = self.slots[chunk.slot].units, {}
+        for index, first, pages in map(astuple, chunk.sliding):
+            for unit, own in enumerate(pages, first):
+                assert units.setdefault((index, unit), own) is own, "a unit was sent twice"
+        for index, cache in enumerate(self.sliding):
+            for position in range(max(chunk.start - cache.lookback, 0), len(kv)):
+                for part, page in enumerate(units[index, position // cache.unit_tokens]):
+                    cell = page, 0 if cache.recurrent else position % PAGE_TOKENS
+                    value = hash((kv[position], index, part))
+                    if position < chunk.start:
+                        assert self.kv.get(cell) == value, "a stale window or state"
+                    else:
+                        (states if cache.recurrent else self.kv)[cell] = value
+        return states
+
+
+def random_paging(rng, kinds, tokens_in_flight):
+    sliding = []
+    if "window" in kinds:
+        sliding.append(SlidingCache(PAGE_TOKENS, rng.randint(1, 3), rng.choice((4, 16, 37))))
+    if "state" in kinds:
+        unit_tokens = PAGE_TOKENS * rng.randint(1, 2)
+        sliding.append(SlidingCache(unit_tokens, rng.randint(1, 5), 1, recurrent=True))
+    return Paging(tuple(sliding), max(tokens_in_flight, RUN_ROWS)) if sliding else Paging()
 
 
 def random_sequence(rng, form):
@@ -193,6 +224,21 @@ def random_request(rng, form):
     return [first.fork(scorer, first.length + len(answer) + 1, answer) for answer in answers]
 
 
+def held_pages(sequence):
+    """Each as (its kind, its number)."""
+    sliding = [(table.cache.kind, page) for table in sequence.sliding for page in table.pages]
+    return {(CacheKind.FULL, page) for page in sequence.pages}.union(sliding)
+
+
+def pages_touched(sequence, chunk):
+    pages = {(CacheKind.FULL, page) for page in sequence.pages}
+    for table in sequence.sliding:
+        cache = table.cache
+        units = range(cache.first_unit(chunk.start), cache.units_for(chunk.start + chunk.count))
+        pages.update((cache.kind, page) for page in table._pages_of(units))
+    return pages
+
+
 class SharingCounts(Events):
     def __init__(self, seen):
         self.seen, self.followers = seen, []
@@ -213,28 +259,31 @@ class SharingCounts(Events):
 
 
 class Simulation:
-    def __init__(self, seed, requests=13):
+    def __init__(self, seed, kinds=(), requests=13):
+        """`kinds` are those of the caches beside full attention: "window", "state" or both."""
         self.rng = rng = random.Random(seed)
         self.arrivals = deque(random_request(rng, seed + rng.randrange(4)) for _ in range(requests))
         sequences = list(chain.from_iterable(self.arrivals))
         roominess = rng.choice((1, 1, 2, 6))  # 1: each pool fits exactly the largest request
-        pages = roominess * max(pages_for(s.max_length - 1) for s in sequences)
         blocks = roominess * max(
             sum(-(-rows // BLOCK_ROWS) for rows in {p.key: p.rows for p in s.media}.values())
             for s in sequences
         )
         stages = rng.randint(1, 3)
         self.depth = rng.choice((1, stages + 1, stages + 1))
+        step_tokens = rng.choice((1, 3, 16, 64))
+        self.paging = paging = random_paging(rng, kinds, self.depth * step_tokens)
         self.limits = SchedulerLimits(
-            step_tokens=rng.choice((1, 3, 16, 64)),
+            step_tokens=step_tokens,
             sequences=rng.choice((1, 3, 16)),
-            kv_pages=pages,
+            kv_pages=roominess * max(paging.pages_to_run(s.max_length - 1) for s in sequences),
+            paging=paging,
             prefix_cache=rng.random() < 0.8,
             microbatches=min(stages, self.depth),
             mixed_prefill_tokens=rng.choice((None, 2, 8)),
         )
         self.region = FakeRegion()
-        self.ranks = FakeRanks(self.region)
+        self.ranks = FakeRanks(self.region, paging)
         self.seen = Counter()
         pool = BlockPool(blocks, BLOCK_ROWS, self.region)
         self.scheduler = Scheduler(self.limits, pool, SharingCounts(self.seen))
@@ -281,7 +330,8 @@ class Simulation:
             assert overdraft < RUN_ROWS and any(by_slot[c.slot].whole_runs() for c in plan.chunks)
             self.seen["overdrafts"] += 1
         self.seen["joins"] += any(s.in_flight for s in followers)
-        touched = [(by_slot[c.slot], list(by_slot[c.slot].pages)) for c in plan.chunks]
+        touched = [(by_slot[c.slot], pages_touched(by_slot[c.slot], c)) for c in plan.chunks]
+        self.seen["slides"] += any(table.first for s in by_slot.values() for table in s.sliding)
         self.in_flight.append((plan, touched))
         return True
 
@@ -337,7 +387,7 @@ class Simulation:
             sequence.crashes += self.rng.randint(1, 2)
             self.seen["crashes"] += 1
         self.in_flight.clear()
-        self.ranks = FakeRanks(self.region)
+        self.ranks = FakeRanks(self.region, self.paging)
 
     def end(self, sequence, how):
         self.scheduler.remove(sequence)
@@ -351,7 +401,12 @@ class Simulation:
     def audit(self):
         pages, blocks, running = self.scheduler.pages, self.scheduler.blocks, self.scheduler.running
         assert pages.free + pages.cached + pages.held == pages.total
-        assert pages.held == len({page for s in running for page in s.pages})
+        held = {s: held_pages(s) for s in running}
+        by_kind = Counter(kind for kind, _ in set().union(*held.values()))
+        assert pages.held_by_kind == by_kind and pages.held == by_kind.total()
+        for s in running:
+            most = self.paging.pages_to_run(s.max_length if s.finished else s.length + s.pending)
+            assert len(held[s]) <= most, "more pages than the budget counts on"
         assert blocks.free + blocks.cached + blocks.held + blocks.quarantined == blocks.total
         assert blocks.held == len(
             {b for s in running for item in s.held_items for b in item.blocks}
@@ -360,4 +415,4 @@ class Simulation:
         assert all(s.leader.slot >= 0 and s.leader.order < s.order for s in running if s.leader)
         for _, touched in self.in_flight:
             for sequence, its_pages in touched:
-                assert sequence.pages[: len(its_pages)] == its_pages, "page freed in flight"
+                assert its_pages <= held.get(sequence, set()), "page freed in flight"

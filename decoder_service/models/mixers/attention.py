@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from decoder_service.models.cache.shapes import KVShape
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.sublayer import (
@@ -16,12 +17,11 @@ from decoder_service.models.sublayer import (
     Sublayer,
     linear_shapes,
 )
-from shared.model.paging import PAGE_TOKENS
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
+    from torch import Tensor
 
-    from shared.ops import KVCache, Ops
+    from shared.ops import KVCache
 
 _Q, _K, _V, _OUTPUT = (f"self_attn.{name}_proj" for name in "qkvo")
 _HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
@@ -73,14 +73,8 @@ class Attention(Sublayer):
         }
 
     @staticmethod
-    def page_values(spec: ModelSpec, shard: Shard) -> int:
-        return PAGE_TOKENS * 2 * len(shard.kv_heads(spec)) * spec.head_dim
-
-    @staticmethod
-    def new_cache(
-        spec: ModelSpec, shard: Shard, ops: "Ops", pages: int, dtype: "dtype"
-    ) -> "KVCache":
-        return ops.new_kv(pages, len(shard.kv_heads(spec)), spec.head_dim, dtype)
+    def cache_shape(spec: ModelSpec, shard: Shard, index: int) -> KVShape:
+        return KVShape(len(shard.kv_heads(spec)), spec.head_dim, spec.windows[index])
 
     def calls(
         self,

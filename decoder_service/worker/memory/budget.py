@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-
-from decoder_service.models.layer import page_values
 from decoder_service.worker.messages import RankConfig
 from shared.device import Memory
-from shared.model.paging import pages_for
 from splitserve.protocol.errors import StartupError
 from splitserve.protocol.records import MemoryBudget
 from splitserve.settings import DECODER_SHARE, MIB
@@ -30,12 +26,12 @@ class Measurements:
 
 
 def page_bytes(config: RankConfig) -> int:
-    return page_values(config.spec, config.shard) * int(getattr(torch, config.dtype).itemsize)
+    return config.cache_layout().page_bytes
 
 
 def divide(config: RankConfig, found: Measurements) -> MemoryBudget:
     """The KV cache gets whole pages: as many as a flag says, or else all that the share leaves."""
-    settings, page = config.settings, page_bytes(config)
+    settings, page, paging = config.settings, page_bytes(config), config.paging()
     fraction = settings.memory_fraction or DECODER_SHARE
     share = int(found.memory.total_bytes * fraction) // found.ranks
     parts = found.weights_bytes, found.step_bytes, found.outside_bytes
@@ -47,18 +43,18 @@ def divide(config: RankConfig, found: Measurements) -> MemoryBudget:
     if config.kv_pages is not None:
         pages = config.kv_pages
     elif settings.kv_cache_tokens is not None:
-        pages = pages_for(settings.kv_cache_tokens)
+        pages = paging.pages_to_keep(settings.kv_cache_tokens)
         _check_fits(pages * page, free, "--kv-cache-tokens")
     elif settings.kv_cache_size is not None:
         pages = settings.kv_cache_size // page
         _check_fits(pages * page, free, "--kv-cache-size")
     else:
-        pages, context = min(left, free) // page, pages_for(config.max_model_len)
-        if pages < pages_for(_least_context(config)):
+        pages, context = min(left, free) // page, config.max_model_len
+        if pages < paging.pages_to_run(_least_context(config)):
             raise StartupError(_too_small(config, MemoryBudget(share, *parts, left), free))
         if found.on_cpu and settings.memory_fraction is None:
-            wanted = max(context, pages_for(DEFAULT_CPU_TOKENS))
-            pages = min(pages, wanted, settings.max_num_seqs * context)
+            wanted = max(paging.pages_to_run(context), paging.pages_to_keep(DEFAULT_CPU_TOKENS))
+            pages = min(pages, wanted, settings.max_num_seqs * paging.pages_to_keep(context))
     return MemoryBudget(share, *parts, pages * page)
 
 
@@ -75,7 +71,7 @@ def _least_context(config: RankConfig) -> int:
 
 def _too_small(config: RankConfig, budget: MemoryBudget, free: int) -> str:
     tokens = _least_context(config)
-    needed = pages_for(tokens) * page_bytes(config)
+    needed = config.paging().pages_to_run(tokens) * page_bytes(config)
     left = budget.kv_cache_bytes
     rest, fix = f"leaves {_mib(left)}", "raise --memory-fraction"
     if left >= needed:

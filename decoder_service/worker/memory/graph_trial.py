@@ -1,27 +1,29 @@
 """Has the device prove that padded steps in graphs give the bits of steps launched one by one."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
 from msgspec import structs
 from torch import Tensor
 
-from decoder_service.models.layer import new_caches, weight_shapes
+from decoder_service.models.cache.storage import Caches
+from decoder_service.models.layer import weight_shapes
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import Chunk, NewSequence, SamplerSpec
+from decoder_service.worker.memory.profile_run import with_pages
 from decoder_service.worker.messages import RankConfig, RankSettings
 from decoder_service.worker.runner import ModelRunner
 from decoder_service.worker.sampling.registry import OptionRegistry
 from shared.device import Device
-from shared.model.paging import pages_for
+from shared.model.paging import Paging
 from shared.ops import load_ops
 from shared.ops.autotune import PLAIN, Form, Trial
 from splitserve.settings import DecoderSettings
 
-_VOCABULARY, _CONTEXT = 64, 640  # which crosses a split of attention
-_PAGES = pages_for(_CONTEXT)
+_VOCABULARY, _CONTEXT = 64, 640  # which crosses a split of attention, and a saved state
 # Each step's rows for each of three sequences. Sizes come twice, so a graph replays on new inputs.
 _STEPS = (490, 3, 2), (100, 20, 1), (30, 70, 1), (1, 1, 1), (1, 1, 1), (0, 1, 0), (1, 0, 0)
 
@@ -64,14 +66,16 @@ class GraphTrial(Trial, frozen=True):
 
         def form(name: str) -> Form:
             config = self._config(eager=name == PLAIN)
-            caches = new_caches(spec, Shard(), ops, len(prompts) * _PAGES, weights.dtype)
+            paging = config.paging()
+            pages = len(prompts) * paging.pages_to_keep(_CONTEXT)
+            caches = Caches(config.cache_layout(), ops, pages, weights.dtype)
             runner = ModelRunner(config, device, ops, options, weights, caches, lambda *_: None)
             runner.capture_graphs()
             runner.open_slots(
                 NewSequence(slot, tuple(prompt), _CONTEXT, SamplerSpec())
                 for slot, prompt in enumerate(prompts)
             )
-            outputs = [_run(runner, chunks) for chunks in _plans()]
+            outputs = [_run(runner, chunks) for chunks in _plans(paging)]
             return Form(outputs, lambda: runner.model.forward(1, deep=False))
 
         return form
@@ -91,13 +95,13 @@ class GraphTrial(Trial, frozen=True):
         )
 
 
-def _plans() -> list[tuple[Chunk, ...]]:
-    plans, done = [], [0] * len(_STEPS[0])
+def _plans(paging: Paging) -> list[tuple[Chunk, ...]]:
+    plans, done, fresh = [], [0] * len(_STEPS[0]), itertools.count()
     for counts in _STEPS:
         chunks = []
         for slot, count in enumerate(counts):
-            pages = () if done[slot] else tuple(range(slot * _PAGES, (slot + 1) * _PAGES))
-            chunks.append(Chunk(slot, done[slot], count, False, new_pages=pages))
+            chunk = Chunk(slot, done[slot], count, False)
+            chunks.append(with_pages(chunk, paging, done[slot], fresh))
             done[slot] += count
         plans.append(tuple(chunk for chunk in chunks if chunk.count))
     return plans

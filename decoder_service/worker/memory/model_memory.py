@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
-from decoder_service.models.layer import Caches, new_caches
+from decoder_service.models.cache.storage import Caches
 from decoder_service.models.program import Gather
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import Weights, load_weights, overwrite_weights
@@ -124,7 +124,8 @@ class ModelMemory:
                 self._bring_back()
                 self._bring_back = None
         if wanted.kv_cache and self._caches is None:
-            self._caches = new_caches(spec, shard, ops, max(1, self.kv_pages), self._dtype)
+            layout = self._config.cache_layout()
+            self._caches = Caches(layout, ops, max(1, self.kv_pages), self._dtype)
         if wanted == MemoryState() and self.runner is None:
             assert self._weights is not None and self._caches is not None
             self.runner = self._new_runner(self._weights, self._caches, self._gather)

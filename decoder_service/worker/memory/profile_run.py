@@ -4,18 +4,20 @@ On a GPU it also compiles every kernel, so that no request is the first to use o
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice, repeat
 
+from msgspec import structs
 from torch import Tensor
 
-from decoder_service.models.layer import Caches, new_caches
+from decoder_service.models.cache.storage import Caches
 from decoder_service.models.program import Gather
 from decoder_service.models.shard import Split
 from decoder_service.models.weights import Weights
-from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
+from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec, SlidingPages
 from decoder_service.worker.messages import RankConfig
 from decoder_service.worker.runner import ModelRunner
-from shared.model.paging import PAGE_TOKENS, pages_for
+from shared.model.paging import PAGE_TOKENS, Paging, pages_for
 from shared.ops import Ops
 
 NewRunner = Callable[[Weights, Caches, Gather], ModelRunner]
@@ -28,12 +30,12 @@ def profile_run(
 ) -> ModelRunner:
     """Returns the runner that it used, to be closed once its graphs have been measured too."""
     spec, shard = config.spec, config.shard
-    caches = new_caches(spec, shard, ops, 1, weights.dtype)
+    caches = Caches(config.cache_layout(), ops, 1, weights.dtype)
     if not graphs:  # then one layer of each kind is enough, since all share their buffers
-        kinds = [(spec.mixers[index], spec.feed_forwards[index]) for index in shard.layers(spec)]
+        shapes = caches.layout.shapes.items()
+        kinds = [(spec.mixers[index], spec.feed_forwards[index], shape) for index, shape in shapes]
         firsts = sorted(map(kinds.index, set(kinds)))
         weights = dataclasses.replace(weights, layers=tuple(weights.layers[i] for i in firsts))
-        caches = [caches[index] for index in firsts]
     runner = new_runner(weights, caches, _gather)
     if graphs:
         runner.capture_graphs()
@@ -52,16 +54,28 @@ def profile_run(
     return runner
 
 
+def with_pages(chunk: Chunk, paging: Paging, reached: int, fresh: Iterator[int]) -> Chunk:
+    """For a plan that no scheduler makes. The slot has pages for `reached` tokens so far."""
+    end, sliding = chunk.start + chunk.count, []
+    for index, cache in enumerate(paging.sliding):
+        first = max(cache.units_for(reached), cache.first_unit(chunk.start))
+        units = [tuple(islice(fresh, cache.unit_pages)) for _ in range(first, cache.units_for(end))]
+        if units:
+            sliding.append(SlidingPages(index, first, tuple(units)))
+    new_pages = tuple(islice(fresh, pages_for(end) - pages_for(reached)))
+    return structs.replace(chunk, new_pages=new_pages, sliding=tuple(sliding))
+
+
 def _largest_plan(config: RankConfig, rows: int) -> Plan:
     """Every slot samples. One sees a whole context, all in one page; the others cost less time."""
     context, slots = config.max_model_len, min(config.settings.max_num_seqs, rows)
-    lengths = [context] + [1] * (slots - 1)
+    lengths, paging = [context] + [1] * (slots - 1), config.paging()
     opens = tuple(
         NewSequence(slot, (0,) * length, length, _EVERY_OPERATION)
         for slot, length in enumerate(lengths)
     )
     chunks = [
-        Chunk(slot, length - 1, 1, True, new_pages=(0,) * pages_for(length))
+        with_pages(Chunk(slot, length - 1, 1, True), paging, 0, repeat(0))
         for slot, length in enumerate(lengths)
     ]
     size = min(PAGE_TOKENS, context)

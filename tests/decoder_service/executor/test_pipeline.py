@@ -40,7 +40,7 @@ class Blocking:
 
     def __init__(self, pipeline, run):
         self.pipeline, self.run = pipeline, run
-        self.depth, self.submit = pipeline.depth, pipeline.submit
+        self.depth, self.paging, self.submit = pipeline.depth, pipeline.paging, pipeline.submit
 
     def result(self):
         return self.run(self.pipeline.result())

@@ -1,10 +1,12 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from decoder_service.scheduler.admission import Admission
 from decoder_service.scheduler.prefixes import SharedPrefills
 from decoder_service.scheduler.sequence import Sequence
+from decoder_service.scheduler.sliding import SlidingTable
 from tests.support.simulation import Simulation
 
 EVENTS = [
@@ -26,13 +28,15 @@ EVENTS = [
 ]
 
 
-def simulate(seeds):
+def simulate(seeds, *kinds):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += Simulation(seed).run()
+            seen += Simulation(seed, kinds).run()
         except Exception as error:
-            error.add_note(f"to repeat: tests.support.simulation.Simulation(seed={seed}).run()")
+            error.add_note(
+                f"to repeat: tests.support.simulation.Simulation({seed=}, {kinds=}).run()"
+            )
             raise
     return seen
 
@@ -43,6 +47,55 @@ def simulate(seeds):
 def test_every_sequence_ends_with_the_answer_it_has_alone(seeds):
     seen = simulate(seeds)
     assert all(seen[event] >= 10 for event in EVENTS), seen
+
+
+@pytest.mark.parametrize("kinds", ["window", "state", "window state"])
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.long)], ids=str
+)
+def test_so_it_does_with_windows_and_saved_states(seeds, kinds):
+    seen = simulate(seeds, *kinds.split())
+    events = "answers", "crashes", "followers", "preemptions", "prefix hits", "slides"
+    assert all(seen[event] >= 5 for event in events), seen
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+def test_the_simulation_catches_pages_that_slide_out_in_flight(monkeypatch, kind):
+    release_unused = Admission.release_unused
+
+    def early(self, sequence):
+        for table in sequence.sliding:
+            self.pages.release(table.slide(sequence.planned), table.cache.kind)
+        sliding, sequence.sliding = sequence.sliding, sequence.sliding * (not sequence.in_flight)
+        release_unused(self, sequence)
+        sequence.sliding = sliding
+
+    monkeypatch.setattr(Admission, "release_unused", early)
+    with pytest.raises(AssertionError, match="freed in flight"):
+        simulate(range(20), kind)
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+def test_the_simulation_catches_pages_that_never_slide_out(monkeypatch, kind):
+    monkeypatch.setattr(SlidingTable, "slide", lambda *_: [])
+    with pytest.raises(AssertionError, match="more pages than"):
+        simulate(range(20), kind)
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+def test_the_simulation_catches_a_hit_without_the_units_before_it(monkeypatch, kind):
+    monkeypatch.setattr(SlidingTable, "longest_hit", lambda self, pool, keys, count: count)
+    with pytest.raises((AssertionError, LookupError)):  # it reads stale pages, or has none
+        simulate(range(20), kind)
+
+
+def test_the_simulation_catches_a_state_that_is_read_in_the_step_that_saves_it(monkeypatch):
+    def as_a_window(index, cache):
+        return SlidingTable(index, replace(cache, recurrent=False))
+
+    monkeypatch.setattr("decoder_service.scheduler.scheduler.SlidingTable", as_a_window)
+    with pytest.raises(AssertionError, match="a stale window or state"):
+        simulate(range(20), "state")
 
 
 def test_the_simulation_catches_pages_freed_in_flight_and_prints_its_seed(monkeypatch):
@@ -73,7 +126,9 @@ def test_the_simulation_catches_a_chunk_that_cuts_a_span(monkeypatch):
 def test_the_simulation_catches_a_follower_that_starts_before_its_pages_are_filled(monkeypatch):
     resume = SharedPrefills.resume
     monkeypatch.setattr(
-        SharedPrefills, "resume", lambda self, shares: resume(self, dict.fromkeys(shares, 999))
+        SharedPrefills,
+        "resume",
+        lambda self, shares, pool: resume(self, dict.fromkeys(shares, 999), pool),
     )
     with pytest.raises((AssertionError, KeyError)):  # it reads stale KV, or none
         simulate(range(20))

@@ -45,7 +45,7 @@ class Paced:
 
     def __init__(self, running, device, timed):
         self._running, self._device, self._timed, self._in_flight = running, device, timed, 0
-        self.register = running.register
+        self.register, self.paging = running.register, running.paging
 
     def submit(self, plan):
         self._in_flight += 1

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from splitserve import join_replies
 from tests.support.engines import answer, bits
 from tests.support.families import FAMILIES
-from tests.support.family_engines import both_services, request_of
+from tests.support.family_engines import both_services, least_cache_tokens, request_of
 from tests.support.matrix import ALONE, name_of, rescoring
 from tests.support.media_cases import Case, File
 
@@ -60,12 +60,16 @@ def alone(family, context):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, context):
     requests, expected = alone(family, context)
-    crowded = {"max_model_len": context, "kv_cache_tokens": context, "max_num_batched_tokens": 7}
+    crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement
+    crowded["kv_cache_tokens"] = least_cache_tokens(family, **crowded)
 
     async def ask():
-        async with both_services(family, **crowded, **placement) as engine:
+        async with both_services(family, **crowded) as engine:
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
-            again = [await answer(engine, request) for request in requests[-2:]]
+            again = [await answer(engine, requests[-2])]
+            # In so small a cache, an answer evicts the window at the end of its own prompt.
+            await answer(engine, request_of(cases(family, context)[-2], max_tokens=1))
+            again.append(await answer(engine, requests[-1]))
             rescored = await asyncio.gather(*(rescore(engine, request) for request in requests))
             return crowd, again, rescored, engine.status()
 
