@@ -80,7 +80,7 @@ def read_experts(model: TextModel, text: Config) -> tuple[tuple[str, ...], Exper
     return kinds, ExpertSpec(
         count=count,
         chosen=own["num_experts_per_tok"],
-        size=own.get("moe_intermediate_size", own[model.mlp_size_option]),
+        size=own.get("moe_intermediate_size") or own["intermediate_size"],
         renormalize=own.get("norm_topk_prob", True),
         shared=model.mlp_size_option.startswith("shared"),
         shared_gate=model.shared_gate,
