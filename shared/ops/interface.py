@@ -6,6 +6,8 @@ What all backends promise:
   of a buffer is as good as a buffer. Results go into `out`, which the caller owns.
 - A *dtype* is that of weights and KV cache. A backend may round the inputs of a matrix product
   to it. Sums are float32.
+- Quantised weights stay so, and a product widens them as it goes. It sums them as it would sum
+  float32 weights, or else weights of the dtype, in the order of their codes.
 - An *operand* is a matrix that only products read. It may be kept in `operand_dtype`, as the `out`
   of `norm`, `attention` or a product.
 - A result's bits depend on its own row alone: not on the other rows, the other columns of a
@@ -14,12 +16,14 @@ What all backends promise:
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shared.model.activations import Activation
+from shared.model.quantization.matrix import Matrix, Quantized, Scaling, alike, floats
 from shared.ops.routing import Routing
 from shared.ops.sampling.interface import SamplerOps
 from shared.ops.states import StateCache, StateMetadata
@@ -37,11 +41,23 @@ class Weight:
     out_features: int
     in_features: int
     gated: bool
+    scaling: Scaling | None = None  # if `data` is codes; its tensors are laid out too
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scaling.dtype if self.scaling else self.data.dtype
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """All the memory that it holds."""
-        return (self.data,) if self.bias is None else (self.data, self.bias)
+        plain = (self.data,) if self.bias is None else (self.data, self.bias)
+        return plain + (self.scaling.tensors if self.scaling else ())
+
+    def expert(self, index: int) -> "Weight":
+        scaling = self.scaling and self.scaling[index]
+        if scaling and scaling.order is not None:
+            scaling = replace(scaling, order=scaling.order[index])
+        return replace(self, data=self.data[index], scaling=scaling)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,19 +114,71 @@ class Ops(ABC):
         """
         return run
 
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        """Copy `weight` [out, in], in its own dtype, and `bias` [out] for `linear`."""
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weight:
+        """Copy `weight` [out, in], in its own dtype or codes, and `bias` [out] for `linear`."""
+        return self._pack_layer([weight], [bias])
 
-    @abstractmethod
     def pack_gated(
         self,
-        gate: Tensor,
-        up: Tensor,
+        gate: Matrix,
+        up: Matrix,
         gate_bias: Tensor | None = None,
         up_bias: Tensor | None = None,
     ) -> Weight:
         """Pack two layers of one shape, for which `linear` gives activation(gate) * up."""
+        return self._pack_layer([gate, up], [gate_bias, up_bias])
+
+    def pack_experts(
+        self, weights: Sequence[Matrix], ups: Sequence[Matrix] | None = None
+    ) -> Weight:
+        """Copy each expert's [out, in] for `grouped_linear`. With `ups`, `weights` are gates."""
+        return self._pack(list(zip(*([weights] if ups is None else [weights, ups]), strict=True)))
+
+    def _pack_layer(self, parts: list[Matrix], biases: list[Tensor | None]) -> Weight:
+        weight = self._pack([parts]).expert(0)
+        if all(bias is None for bias in biases):
+            return weight
+        stacked = torch.zeros(len(parts), weight.out_features, device=self.device)
+        for row, bias in zip(stacked, biases, strict=True):
+            if bias is not None:
+                row.copy_(bias.detach())
+        return replace(weight, bias=self._lay_out_biases(stacked))
+
+    def _pack(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
+        """Each has a gate and an up projection, or one matrix. Unless alike, all become floats."""
+        (columns, depth), gated = experts[0][0].shape, len(experts[0]) == 2
+        if (quantized := alike(experts)) is None:
+            data = self._lay_out([list(map(floats, parts)) for parts in experts])
+            return Weight(data, None, columns, depth, gated)
+
+        def lay_out(field: Callable[[Quantized], Any], word_bytes: int = 4) -> Tensor:
+            return self._lay_out_words([list(map(field, parts)) for parts in quantized], word_bytes)
+
+        first, orders = quantized[0][0].scaling, [parts[0].scaling.order for parts in quantized]
+        order, in_turn = None, torch.arange(depth, dtype=torch.int32, device="cpu")
+        if any(own is not None for own in orders):
+            order = torch.stack([in_turn if own is None else own.cpu() for own in orders])
+        scaling = replace(
+            first,
+            scales=lay_out(lambda matrix: matrix.scaling.scales),
+            zeros=None if first.zeros is None else lay_out(lambda matrix: matrix.scaling.zeros),
+            order=None if order is None else order.to(self.device),
+        )
+        codes = lay_out(lambda matrix: matrix.codes, 2 if first.encoding.kind == "fp8" else 4)
+        return Weight(codes, None, columns, depth, gated, scaling)
+
+    @abstractmethod
+    def _lay_out(self, experts: list[list[Tensor]]) -> Tensor:
+        """The `data` of weights that are floats."""
+
+    def _lay_out_biases(self, biases: Tensor) -> Tensor:
+        """From float32 [parts, out]."""
+        return biases
+
+    def _lay_out_words(self, experts: list[list[Tensor]], word_bytes: int) -> Tensor:
+        """Codes, scales or zero points [out, n]. So many bytes of a row must stay together."""
+        stacked = torch.stack([matrix for parts in experts for matrix in parts])
+        return stacked.unflatten(0, (len(experts), -1)).to(self.device)
 
     @abstractmethod
     def linear(
@@ -125,12 +193,6 @@ class Ops(ABC):
 
         The residual comes last, as one float32 addition, and may be `out`. `x` may not.
         """
-
-    @abstractmethod
-    def pack_experts(
-        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
-    ) -> Weight:
-        """Copy each expert's [out, in] for `grouped_linear`. With `ups`, `weights` are gates."""
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:

@@ -2,11 +2,11 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shared import cores
 from shared.model.activations import Activation
@@ -22,6 +22,7 @@ from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, 
 _PANEL = 16
 _MAX_HEAD_DIM = 256
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_CODES = {"int4": 1, "int8": 2, "fp8": 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4, "sigmoid": 5}
 
 # A tensor stands for its address, and None for NULL.
@@ -43,7 +44,15 @@ def _dtype_code(dtype: torch.dtype) -> int:
 
 def _weight(weight: Weight) -> tuple[Field, ...]:
     sizes = weight.out_features, weight.in_features
-    return weight.data, weight.bias, _dtype_code(weight.data.dtype), *sizes, weight.gated
+    dtype = torch.float32 if weight.scaling else weight.dtype
+    return weight.data, weight.bias, _dtype_code(dtype), *sizes, weight.gated
+
+
+def _product(weight: Weight, activation: Activation | None) -> tuple[Field, ...]:
+    scaling: tuple[Field, ...] = 0, 0, None, None, None
+    if own := weight.scaling:
+        scaling = _CODES[own.encoding.kind], own.encoding.group, own.scales, own.zeros, own.order
+    return *_weight(weight), _ACTIVATIONS[activation], *scaling
 
 
 def _groups(routing: Routing, experts: int) -> tuple[Field, ...]:
@@ -51,9 +60,9 @@ def _groups(routing: Routing, experts: int) -> tuple[Field, ...]:
     return routing.order, routing.counts, experts
 
 
-def _packed_shape(columns: int, depth: int, gated: bool) -> tuple[int, int, int]:
-    panels = -(-columns // _PANEL) * (1 + gated)
-    return panels + -panels % 4, depth + depth % 2, _PANEL
+def _panel_count(columns: int, parts: int) -> int:
+    panels = -(-columns // _PANEL) * parts
+    return panels + -panels % 4
 
 
 def _cache(cache: KVCache) -> tuple[Field, ...]:
@@ -121,44 +130,36 @@ class NativeOps(Ops):
         else:
             self._library.run(self.name, calls, self._threads or cores.threads())
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        return self._pack([weight], [bias])
+    def _lay_out(self, experts: list[list[Tensor]]) -> Tensor:
+        first, parts = experts[0][0], len(experts[0])
+        (columns, depth), dtype = first.shape, first.dtype
+        shape = len(experts), _panel_count(columns, parts), depth + depth % 2, _PANEL
+        data = self._arena.zeros(shape, dtype)
+        for own, matrices in zip(data, experts, strict=True):
+            sources = [_checked(matrix.contiguous(), dtype, columns, depth) for matrix in matrices]
+            weight = Weight(own, None, columns, depth, gated=parts == 2)
+            self._call(Op.PACK, *_weight(weight), sources[0], sources[-1])
+        return data
 
-    def pack_gated(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        gate_bias: Tensor | None = None,
-        up_bias: Tensor | None = None,
-    ) -> Weight:
-        return self._pack([gate, up], [gate_bias, up_bias])
+    def _lay_out_biases(self, biases: Tensor) -> Tensor:
+        parts, columns = biases.shape
+        padded = functional.pad(
+            biases, (0, _panel_count(columns, parts) * _PANEL // parts - columns)
+        )
+        return padded.unflatten(1, (-1, _PANEL)).transpose(0, 1).contiguous()
 
-    def _pack(self, matrices: list[Tensor], biases: list[Tensor | None]) -> Weight:
-        (columns, depth), dtype, gated = matrices[0].shape, matrices[0].dtype, len(matrices) == 2
-        data, packed_bias = self._arena.zeros(_packed_shape(columns, depth, gated), dtype), None
-        if any(bias is not None for bias in biases):
-            padded = torch.zeros(len(biases), len(data) * _PANEL // len(biases))
-            for row, bias in zip(padded, biases, strict=True):
-                row[:columns] = 0 if bias is None else bias.detach()
-            packed_bias = padded.unflatten(1, (-1, _PANEL)).transpose(0, 1).contiguous()
-        weight = Weight(data, packed_bias, columns, depth, gated)
-        self._fill(weight, matrices)
-        return weight
-
-    def pack_experts(
-        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
-    ) -> Weight:
-        (columns, depth), dtype, gated = weights[0].shape, weights[0].dtype, ups is not None
-        data = self._arena.zeros((len(weights), *_packed_shape(columns, depth, gated)), dtype)
-        weight = Weight(data, None, columns, depth, gated)
-        for own, *matrices in zip(data, weights, *([] if ups is None else [ups]), strict=True):
-            self._fill(replace(weight, data=own), matrices)
-        return weight
-
-    def _fill(self, weight: Weight, matrices: list[Tensor]) -> None:
-        form = weight.data.dtype, weight.out_features, weight.in_features
-        sources = [_checked(matrix.contiguous(), *form) for matrix in matrices]
-        self._call(Op.PACK, *_weight(weight), sources[0], sources[-1])
+    def _lay_out_words(self, experts: list[list[Tensor]], word_bytes: int) -> Tensor:
+        first, parts = experts[0][0], len(experts[0])
+        columns, row_bytes = len(first), first.shape[1] * first.itemsize
+        word, words = torch.int32 if word_bytes == 4 else torch.int16, -(-row_bytes // word_bytes)
+        data = self._arena.zeros((len(experts), _panel_count(columns, parts), words, _PANEL), word)
+        padded = torch.zeros(columns + -columns % _PANEL, words, dtype=word)
+        panels = padded.unflatten(0, (-1, _PANEL)).mT
+        for own, matrices in zip(data, experts, strict=True):
+            for part, matrix in enumerate(matrices):
+                padded.view(first.dtype)[:columns, : first.shape[1]] = matrix
+                own[part::parts][: len(panels)] = panels
+        return data
 
     def linear(
         self,
@@ -171,7 +172,7 @@ class NativeOps(Ops):
         count, columns = x.shape[0], weight.out_features
         results = *_matrix(out, count, columns), *_matrix(residual, count, columns)
         inputs = _matrix(x, count, weight.in_features)
-        self._call(Op.LINEAR, count, *inputs, *results, *_weight(weight), _ACTIVATIONS[activation])
+        self._call(Op.LINEAR, count, *inputs, *results, *_product(weight, activation))
 
     def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
         (count, chosen), experts = routing.experts.shape, logits.shape[1]
@@ -189,7 +190,7 @@ class NativeOps(Ops):
         pairs, columns, sharing = len(routing.order), weight.out_features, routing.sharing(x)
         inputs = _matrix(x, pairs // sharing, weight.in_features)
         results = *_matrix(out, pairs, columns), *_matrix(None, pairs, columns)
-        product = *inputs, *results, *_weight(weight), _ACTIVATIONS[activation]
+        product = *inputs, *results, *_product(weight, activation)
         self._call(Op.LINEAR, pairs, *product, *_groups(routing, len(weight.data)), sharing)
 
     def weighted_sum(

@@ -6,7 +6,7 @@ with other code than its body. So all here runs row by row, on one thread, on pa
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
+from shared.model.quantization.matrix import Quantized
 from shared.ops.forms import rotary_head_dim
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.routing import Routing
@@ -57,6 +58,15 @@ def _each(function: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
     return function(_padded(vector))[: len(vector)]
 
 
+def _float32(weight: Weight) -> Tensor:
+    """[gate and up, or just one; out; in], with the terms in the order in which they are stored."""
+    if weight.scaling is None:
+        return weight.data.float()
+    scaling, depth = replace(weight.scaling, order=None), weight.in_features
+    parts = (Quantized(codes, depth, scaling[part]) for part, codes in enumerate(weight.data))
+    return torch.stack([_padded(part.widened()) for part in parts])
+
+
 def _with_states(cache: StateCache, runs: StateMetadata) -> Iterator[tuple[int, Tensor]]:
     """Each row of each run, and its state [pieces, floats], for the caller to update."""
 
@@ -86,21 +96,11 @@ class ReferenceOps(Ops):
     def set_threads(self, count: int | None) -> None:
         """One thread, whatever is asked: a second would change the bits."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        biases = None if bias is None else _padded(bias.float())[None]
-        return Weight(_padded(weight)[None], biases, weight.shape[0], weight.shape[1], gated=False)
+    def _lay_out(self, experts: list[list[Tensor]]) -> Tensor:
+        return torch.stack([torch.stack(list(map(_padded, parts))) for parts in experts])
 
-    def pack_gated(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        gate_bias: Tensor | None = None,
-        up_bias: Tensor | None = None,
-    ) -> Weight:
-        data = torch.stack([_padded(gate), _padded(up)])
-        zeros = torch.zeros(len(gate))
-        biases = [_padded(zeros if b is None else b.float()) for b in (gate_bias, up_bias)]
-        return Weight(data, torch.stack(biases), gate.shape[0], gate.shape[1], gated=True)
+    def _lay_out_biases(self, biases: Tensor) -> Tensor:
+        return torch.stack(list(map(_padded, biases)))
 
     @_one_thread()
     def linear(
@@ -111,7 +111,9 @@ class ReferenceOps(Ops):
         residual: Tensor | None = None,
         activation: Activation | None = None,
     ) -> None:
-        matrices = weight.data.float()  # [gate and up, or just one; out; in]
+        matrices = _float32(weight)
+        if weight.scaling and weight.scaling.order is not None:
+            x = x[:, weight.scaling.order]
         for i, row in enumerate(x):
             sums = torch.mv(matrices.flatten(0, 1), _padded(row)).view(len(matrices), -1)
             if weight.bias is not None:
@@ -119,13 +121,6 @@ class ReferenceOps(Ops):
             y = _ACTIVATIONS[activation](sums[0])
             y = (y * sums[1] if weight.gated else y)[: weight.out_features]
             out[i] = y if residual is None else y + residual[i]
-
-    def pack_experts(
-        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
-    ) -> Weight:
-        experts = zip(*([weights] if ups is None else [weights, ups]), strict=True)
-        data = torch.stack([torch.stack(list(map(_padded, matrices))) for matrices in experts])
-        return Weight(data, None, weights[0].shape[0], weights[0].shape[1], gated=ups is not None)
 
     @_one_thread()
     def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
@@ -148,7 +143,7 @@ class ReferenceOps(Ops):
     ) -> None:
         for expert, pairs in enumerate(routing.order.split(routing.counts.tolist())):
             if len(pairs):
-                own, result = replace(weight, data=weight.data[expert]), out[pairs]
+                own, result = weight.expert(expert), out[pairs]
                 self.linear(x[pairs // (len(out) // len(x))], own, result, None, activation)
                 out[pairs] = result
 

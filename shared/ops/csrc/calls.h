@@ -27,6 +27,7 @@ enum op {
     GATE, CAUSAL_CONV, DELTA_RULE,                                     // hybrid models
 };
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
+enum codes { UNCODED, INT4, INT8, FP8 };
 enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID };
 enum drawn { DRAWN, ALL_FORBIDDEN, NOT_FINITE };
 enum status { DONE, OUT_OF_MEMORY, BAD_INDEX };
@@ -63,6 +64,15 @@ struct pack {
     const char *source, *up_source; // [columns][depth]
 };
 
+// Of a quantised weight, whose dtype is F32 and whose data is [panels][words][PANEL]. A word has
+// consecutive codes of one column, the first lowest: 32 bits of integers, or 16 bits of FP8.
+struct scaling {
+    i64 kind, group_terms;
+    const float *scales;   // [panels][groups][PANEL]
+    const uint32_t *zeros; // [panels][groups / 4, rounded up][PANEL], a byte each; or NULL
+    const int32_t *order;  // [depth], or NULL
+};
+
 // The pairs of a routing, by expert.
 struct groups {
     int32_t *order, *counts;
@@ -75,8 +85,9 @@ struct linear {
     struct matrix x, out, residual;
     struct weight weight;
     i64 activation;
-    struct groups groups; // or zeros
-    i64 sharing;          // pairs to a row of `x`
+    struct scaling scaling; // or zeros
+    struct groups groups;   // likewise
+    i64 sharing;            // pairs to a row of `x`
 };
 
 struct route {

@@ -9,6 +9,7 @@
 #include "tile.h"
 #include "rowwise.h"
 #include "linear.h"
+#include "quantized.h"
 #include "experts.h"
 #include "cache.h"
 #include "attention.h"
@@ -25,7 +26,9 @@ enum status RUN(const struct call *call, int threads) {
     const struct logits *logits = &call->draw.logits; // each of the sampler's calls begins so
     switch ((enum op)call->op) {
     case PACK: return pack(&call->pack, threads);
-    case LINEAR: return linear(&call->linear, threads);
+    case LINEAR:
+        return linear(call->linear.scaling.kind ? quantized_tasks : linear_tasks, &call->linear,
+                      threads);
     case ROUTE: return route(&call->route, threads);
     case WEIGHTED_SUM:
         return for_rows(weighted_sum_row, sum, sum->count, sum->terms * sum->width, threads);

@@ -80,6 +80,11 @@ INLINE i64 row_at(const struct linear *call, i64 place) {
     return call->groups.order ? call->groups.order[place] : place;
 }
 
+INLINE const float *input_at(const struct linear *call, i64 place) {
+    const i64 row = row_at(call, place);
+    return row_of(call->x, call->sharing > 1 ? row / call->sharing : row);
+}
+
 // A group of that many rows is cut into blocks of this height, but for the last.
 INLINE i64 block_height(const struct linear_job *job, i64 rows) {
     return ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, job->most_rows)), TILE_ROWS);
@@ -105,8 +110,7 @@ static void copy_block(const struct linear_job *job, struct block block, float *
     const struct linear *call = job->call;
     const i64 depth = call->weight.depth;
     for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
-        const i64 row = row_at(call, block.first + i);
-        const float *x = row_of(call->x, call->sharing > 1 ? row / call->sharing : row);
+        const float *x = input_at(call, block.first + i);
 #ifdef MULTIPLIES_PAIRS
         if (stored_as(&call->weight) == BF16_PAIRS) {
             for (i64 k = 0; k < depth; k += 2 * LANES)
@@ -215,7 +219,7 @@ static bool groups_fit(struct groups groups, i64 pairs) {
     return total == pairs;
 }
 
-static enum status linear(const struct linear *call, int threads) {
+static enum status linear(work_fn *work, const struct linear *call, int threads) {
     if (!call->count) return DONE;
     if (call->groups.order && !groups_fit(call->groups, call->count)) return BAD_INDEX;
     atomic_bool out_of_memory = false;
@@ -228,6 +232,6 @@ static enum status linear(const struct linear *call, int threads) {
     i64 blocks = 0;
     for (i64 group = 0; group < MAX(call->groups.experts, 1); group++)
         blocks += block_count(&job, group_rows(call, group));
-    parallel(linear_tasks, &job, blocks * job.strips, threads);
+    parallel(work, &job, blocks * job.strips, threads);
     return out_of_memory ? OUT_OF_MEMORY : DONE;
 }

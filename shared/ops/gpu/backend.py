@@ -7,7 +7,7 @@ metadata.
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import math
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
+from shared.model.quantization.matrix import Encoding
 from shared.ops.forms import checked, dense, head_count, rotary_head_dim
 from shared.ops.gpu import attention, experts, linear, recurrent, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
@@ -67,42 +68,14 @@ class TritonOps(Ops):
             with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 kernel[grid](*arguments, **constants, **self.OPTIONS)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        return self._pack([weight], [bias])
-
-    def pack_gated(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        gate_bias: Tensor | None = None,
-        up_bias: Tensor | None = None,
-    ) -> Weight:
-        return self._pack([gate, up], [gate_bias, up_bias])
-
-    def _pack(self, matrices: list[Tensor], biases: list[Tensor | None]) -> Weight:
-        (columns, depth), data, packed_bias = matrices[0].shape, self._stack(matrices), None
-        if any(bias is not None for bias in biases):
-            packed_bias = torch.zeros(data.shape[:2], dtype=torch.float32, device=self.device)
-            for part, bias in enumerate(biases):
-                if bias is not None:
-                    packed_bias[part].copy_(bias.detach())
-        return Weight(data, packed_bias, columns, depth, gated=len(matrices) == 2)
-
-    def pack_experts(
-        self, weights: Sequence[Tensor], ups: Sequence[Tensor] | None = None
-    ) -> Weight:
-        each = zip(*([weights] if ups is None else [weights, ups]), strict=True)
-        data = self._stack([matrix for matrices in each for matrix in matrices])
-        columns, depth = weights[0].shape
-        return Weight(data.unflatten(0, (len(weights), -1)), None, columns, depth, ups is not None)
-
-    def _stack(self, matrices: list[Tensor]) -> Tensor:
+    def _lay_out(self, experts: list[list[Tensor]]) -> Tensor:
         """With rows that can be read 16 bytes at a time."""
-        (columns, depth), dtype = matrices[0].shape, matrices[0].dtype
-        shape = len(matrices), columns, depth + -depth % 8
+        (columns, depth), dtype = experts[0][0].shape, experts[0][0].dtype
+        shape = len(experts), len(experts[0]), columns, depth + -depth % 8
         data = torch.zeros(shape, dtype=dtype, device=self.device)
-        for part, matrix in enumerate(matrices):
-            data[part, :, :depth].copy_(matrix.detach())
+        for own, parts in zip(data, experts, strict=True):
+            for rows, matrix in zip(own, parts, strict=True):
+                rows[:, :depth].copy_(matrix.detach())
         return data
 
     def linear(
@@ -115,15 +88,16 @@ class TritonOps(Ops):
         tile: tiles.LinearTile | None = None,  # in place of the chosen one
     ) -> None:
         count, columns, depth = x.shape[0], weight.out_features, weight.in_features
-        dtype = weight.data.dtype
+        dtype, (encoding, order, *scaling) = weight.dtype, _scaling(weight)
         extras = weight.gated, weight.bias is not None, residual is not None, activation
-        shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype)
+        shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype, encoding=encoding)
         tile = tile or self.tiles.pick(shape, count, shape.plain())
-        x = _aligned(self._operand(x, count, depth)[0], dtype)
+        self._operand(x, count, depth)
+        x = _aligned(x if order is None else x.index_select(1, order), dtype)
         self.launch(
             linear.linear,
             (triton.cdiv(count, tile.rows) * triton.cdiv(columns, tile.columns),),
-            *(x, x.stride(0) // 8, weight.data, weight.bias),
+            *(x, x.stride(0) // 8, weight.data, *scaling, weight.bias),
             *self._matrix(residual, count, columns),
             *self._operand(out, count, columns),
             *(count, columns),
@@ -158,16 +132,21 @@ class TritonOps(Ops):
         (count, chosen), expert_count = routing.experts.shape, len(weight.data)
         routing.check(self.device, expert_count)
         pairs, sharing = count * chosen, routing.sharing(x)
-        dtype, columns, depth = weight.data.dtype, weight.out_features, weight.in_features
-        extras = weight.gated, False, False, activation
-        shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype, expert_count, chosen)
+        dtype, columns, depth = weight.dtype, weight.out_features, weight.in_features
+        encoding, orders, *scaling = _scaling(weight)
+        extras = weight.gated, False, False, activation, out.dtype
+        shape = tiles.LinearShape(dtype, columns, depth, *extras, expert_count, chosen, encoding)
         tile = tile or self.tiles.pick(shape, count, shape.plain())
-        x = _aligned(self._operand(x, pairs // sharing, depth)[0], dtype)
+        self._operand(x, pairs // sharing, depth)
+        if orders is not None:  # each pair gets a row of its own, in the order of its expert
+            own = orders.index_select(0, routing.experts.flatten()).long()
+            x, sharing = x.gather(1, own.view(len(x), sharing * depth)).view(pairs, depth), 1
+        x = _aligned(x, dtype)
         begun = min(pairs, expert_count)  # at worst, so many tiles hold only one pair
         self.launch(
             linear.grouped_linear,
             (triton.cdiv(columns, tile.columns), begun + (pairs - begun) // tile.rows),
-            *(x, x.stride(0) // 8, sharing, weight.data),
+            *(x, x.stride(0) // 8, sharing, weight.data, *scaling),
             *(routing.order, routing.counts, expert_count),
             *(*self._operand(out, pairs, columns), columns),
             EXPERTS=triton.next_power_of_2(expert_count),
@@ -411,12 +390,25 @@ class TritonOps(Ops):
         return cache.data, page_eights, cache.kv_heads, table, table.stride(0), *vectors
 
 
+def _scaling(weight: Weight) -> tuple[Encoding | None, Tensor | None, Tensor | None, Tensor | None]:
+    own = weight.scaling
+    return (own.encoding, own.order, own.scales, own.zeros) if own else (None, None, None, None)
+
+
 def _product_constants(
     weight: Weight, activation: Activation | None, tile: tiles.LinearTile
 ) -> dict[str, object]:
+    kind, group = "floats", tile.terms
+    if weight.scaling:
+        kind, group, _ = weight.scaling.encoding
+        if group >= weight.in_features:  # the only one may as well end with a turn of the loop
+            group += -group % tile.terms
     return {
         "DEPTH": weight.in_features,
-        "PADDED_DEPTH": weight.data.shape[-1],
+        "ROW_SIZE": weight.data.shape[-1],
+        "CODES": kind,
+        "GROUP": group,
+        "SPAN": math.gcd(group, tile.terms),
         "GATED": weight.gated,
         "ACTIVATION": activation or "none",
         "ROWS": tile.rows,

@@ -23,15 +23,69 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def _weights(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    columns: tl.tensor,  # [1, columns]
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,  # terms that lie in one group wherever a turn of the loop starts
+    TERMS: tl.constexpr,
+) -> tl.tensor:
+    """[TERMS, columns], from `start` on. Codes are widened to float32."""
+    if CODES == "floats":
+        terms = start + tl.arange(0, TERMS)[:, None]
+        values = tl.load(weight + columns * ROW_SIZE + terms, terms < ROW_SIZE, 0.0)
+    else:
+        width: tl.constexpr = columns.shape[1]
+        rows = tl.reshape(columns, (width, 1))
+        if CODES == "int4":
+            places = tl.multiple_of(start // 2, TERMS // 2) + tl.arange(0, TERMS // 2)[None, :]
+            pairs = tl.load(weight + rows * ROW_SIZE + places, places < ROW_SIZE, 0)
+            codes = tl.interleave(pairs & 15, pairs >> 4)
+        else:
+            places = start + tl.arange(0, TERMS)[None, :]
+            codes = tl.load(weight + rows * ROW_SIZE + places, places < ROW_SIZE, 0)
+        codes = tl.reshape(codes, (width, TERMS // SPAN, SPAN))
+        count: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+        groups = tl.minimum((start + tl.arange(0, TERMS // SPAN) * SPAN) // GROUP, count - 1)
+        groups = rows * count + groups[None, :]
+        scale = tl.load(scales + groups)[:, :, None]
+        if CODES == "fp8":  # which sm_80 lacks: with the exponent's top bit clear, a half is 1/256
+            wide = codes.to(tl.uint16)
+            halves = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True)
+            values = halves.to(tl.float32) * (scale * 256)
+        else:  # as the last bits of 2**23, a code needs no conversion
+            values = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+            if zeros is None:
+                values = (values - (2.0**23 + (8 if CODES == "int4" else 128))) * scale
+            else:
+                zero = tl.load(zeros + groups).to(tl.float32)[:, :, None]
+                values = (values - (2.0**23 + zero)) * scale
+        values = tl.trans(tl.reshape(values, (width, TERMS)))
+    return values
+
+
+@inline
 def _tile(
     row_starts: tl.tensor,  # [rows, 1]
     real: tl.tensor,  # [rows, 1]: which of them may be read
     weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_column: tl.tensor,  # of these three, past those of other experts
     bias: tl.tensor,
     columns: tl.tensor,  # [1, columns]
     column_count: tl.tensor,
     DEPTH: tl.constexpr,
-    PADDED_DEPTH: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TERMS: tl.constexpr,
@@ -39,18 +93,22 @@ def _tile(
     own = tl.minimum(columns, column_count - 1)  # what lies past the edge is computed, not stored
     terms = tl.arange(0, TERMS)
     inputs = row_starts + terms[None, :]
-    weights = weight + own * PADDED_DEPTH + terms[:, None]
-    to_up = column_count.to(tl.int64) * PADDED_DEPTH
+    gates = first_column + own
+    ups = gates + column_count
 
     y = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
     up = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
     for start in range(0, DEPTH, TERMS):
         part = tl.load(inputs + start, real & (start + terms[None, :] < DEPTH), 0.0)
-        there = start + terms[:, None] < PADDED_DEPTH
-        y = tl.dot(part, tl.load(weights + start, there, 0.0), y, input_precision="ieee")
+        w = _weights(
+            weight, scales, zeros, gates, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
+        )
+        y = tl.dot(part, w.to(part.dtype), y, input_precision="ieee")
         if GATED:
-            ups = tl.load(weights + to_up + start, there, 0.0)
-            up = tl.dot(part, ups, up, input_precision="ieee")
+            w = _weights(
+                weight, scales, zeros, ups, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
+            )
+            up = tl.dot(part, w.to(part.dtype), up, input_precision="ieee")
 
     if bias is not None:
         y += tl.load(bias + own)
@@ -66,7 +124,9 @@ def _tile(
 def linear(
     x: tl.tensor,  # in the weight's dtype
     x_eights: tl.tensor,  # the row stride in eights, which shows the compiler that rows are aligned
-    weight: tl.tensor,  # [gate and up, or just one; columns; PADDED_DEPTH]
+    weight: tl.tensor,  # [gate and up, or just one; columns; ROW_SIZE]
+    scales: tl.tensor,  # [gate and up, or just one; columns; groups] if it is codes, or None
+    zeros: tl.tensor,  # likewise
     bias: tl.tensor,  # [gate and up, or just one; columns], or None
     residual: tl.tensor,  # or None
     residual_stride: tl.tensor,
@@ -75,7 +135,10 @@ def linear(
     row_count: tl.tensor,
     column_count: tl.tensor,
     DEPTH: tl.constexpr,
-    PADDED_DEPTH: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -91,11 +154,17 @@ def linear(
         x + rows * x_eights * 8,
         rows < row_count,
         weight,
+        scales,
+        zeros,
+        0,
         bias,
         columns,
         column_count,
         DEPTH,
-        PADDED_DEPTH,
+        ROW_SIZE,
+        CODES,
+        GROUP,
+        SPAN,
         GATED,
         ACTIVATION,
         TERMS,
@@ -111,7 +180,9 @@ def grouped_linear(
     x: tl.tensor,
     x_eights: tl.tensor,
     sharing: tl.tensor,  # pairs to a row of `x`
-    weight: tl.tensor,  # [experts; gate and up, or just one; columns; PADDED_DEPTH]
+    weight: tl.tensor,  # [experts; gate and up, or just one; columns; ROW_SIZE]
+    scales: tl.tensor,
+    zeros: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     expert_count: tl.tensor,
@@ -120,7 +191,10 @@ def grouped_linear(
     column_count: tl.tensor,
     EXPERTS: tl.constexpr,  # their count, up to a power of two
     DEPTH: tl.constexpr,
-    PADDED_DEPTH: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -142,12 +216,18 @@ def grouped_linear(
         y = _tile(
             x + (pairs // sharing).to(tl.int64) * x_eights * 8,
             real,
-            weight + expert.to(tl.int64) * column_count * ((1 + GATED) * PADDED_DEPTH),
+            weight,
+            scales,
+            zeros,
+            expert.to(tl.int64) * column_count * (1 + GATED),
             None,
             columns,
             column_count,
             DEPTH,
-            PADDED_DEPTH,
+            ROW_SIZE,
+            CODES,
+            GROUP,
+            SPAN,
             GATED,
             ACTIVATION,
             TERMS,

@@ -12,6 +12,7 @@ import torch
 import triton
 
 from shared.model.activations import Activation
+from shared.model.quantization.matrix import Encoding
 
 SPLIT_KEYS = 512
 ROW_LIMITS = 16, 64, 256  # the last row count of each range, but for the one that has no end
@@ -70,10 +71,12 @@ class LinearShape(NamedTuple):
     out_dtype: torch.dtype
     experts: int = 0  # if it is a grouped product
     chosen: int = 0  # of them, by each row
+    encoding: Encoding | None = None  # if the weights are quantised
 
     def __str__(self) -> str:
         extras = [name for name in ("gated", "bias", "residual") if getattr(self, name)]
         extras += [f"{self.chosen} of {self.experts} experts"] if self.experts else []
+        extras += [str(self.encoding)] if self.encoding else []
         return f"product {self.depth} to {self.columns}" + "".join(f", {x}" for x in extras)
 
     def plain(self) -> LinearTile:

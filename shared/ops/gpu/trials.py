@@ -5,7 +5,7 @@ and timed on ones that are like those it is for.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shared.device import Device
 from shared.model.paging import pages_for
+from shared.model.quantization.matrix import Matrix, seeded
 from shared.ops.autotune import PLAIN, Form, Trial, autotune
 from shared.ops.gpu import tiles
 from shared.ops.gpu.backend import TritonOps
@@ -102,12 +103,18 @@ class LinearTrial(TileTrial, frozen=True):
 
     def _weight(self, ops: TritonOps, columns: int) -> Weight:
         shape = self.shape
-        matrices = _noise(ops, 1 + shape.gated, columns, shape.depth, dtype=shape.dtype)
-        matrices *= shape.depth**-0.5
+        matrices = self._matrices(ops, 1 + shape.gated, columns)
         biases = _noise(ops, 2, columns) if shape.bias else (None, None)
         if shape.gated:
             return ops.pack_gated(matrices[0], matrices[1], biases[0], biases[1])
         return ops.pack(matrices[0], biases[0])
+
+    def _matrices(self, ops: TritonOps, count: int, columns: int) -> Sequence[Matrix]:
+        depth, encoding, dtype = self.shape.depth, self.shape.encoding, self.shape.dtype
+        if encoding is None:
+            return _noise(ops, count, columns, depth, dtype=dtype).mul_(depth**-0.5).unbind()
+        with ops.device:
+            return [seeded(columns, depth, encoding, dtype) for _ in range(count)]
 
     def _call(self, ops: TritonOps, weight: Weight, rows: int) -> Call:
         shape, columns = self.shape, weight.out_features
@@ -124,10 +131,8 @@ class LinearTrial(TileTrial, frozen=True):
 
 class GroupedLinearTrial(LinearTrial, frozen=True):
     def _weight(self, ops: TritonOps, columns: int) -> Weight:
-        shape = self.shape
-        sizes = 1 + shape.gated, shape.experts, columns, shape.depth
-        matrices = _noise(ops, *sizes, dtype=shape.dtype).mul_(shape.depth**-0.5)
-        return ops.pack_experts(*(part.unbind() for part in matrices))
+        parts = range(1 + self.shape.gated)
+        return ops.pack_experts(*(self._matrices(ops, self.shape.experts, columns) for _ in parts))
 
     def _call(self, ops: TritonOps, weight: Weight, rows: int) -> Call:
         shape, x = self.shape, _activations(ops, weight, rows)
@@ -227,9 +232,10 @@ def _noise(ops: TritonOps, *sizes: int, dtype: torch.dtype = torch.float32) -> T
 
 
 def _activations(ops: TritonOps, weight: Weight, rows: int) -> Tensor:
-    x = _noise(ops, rows, weight.data.shape[-1], dtype=weight.data.dtype)  # with aligned rows
+    depth = weight.in_features
+    x = _noise(ops, rows, depth + -depth % 8, dtype=weight.dtype)  # with aligned rows
     x *= torch.randn_like(x).exp_()  # outliers
-    return x[:, : weight.in_features]
+    return x[:, :depth]
 
 
 def _chunk(context: int, rows: int) -> range:

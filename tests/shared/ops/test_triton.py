@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from shared.model.quantization.matrix import Encoding, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
 from shared.ops.states import StateMetadata
@@ -33,6 +34,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
     names = (
         "linear",
         "experts",
+        "quantized",
         "rowwise",
         "attention",
         "recurrent",
@@ -138,6 +140,15 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     ops.sampler.score(x, ints(), ints(), torch.zeros(rows, 6, dtype=torch.int32))
 
 
+def quantized(ops, dtype, _):
+    matrix, routing = makers(3, 0)[0], Routing.empty(3, 1, 2, ops.device)
+    shifted = seeded(128, 4096, Encoding("int4", 32, symmetric=False), dtype)
+    ops.linear(matrix(4096), ops.pack_gated(shifted, shifted), matrix(128), None, "silu")
+    ops.linear(matrix(200), ops.pack(seeded(128, 200, Encoding("int8", 200), dtype)), matrix(128))
+    experts = [seeded(128, 768, Encoding("fp8", 128), dtype)] * 2
+    ops.grouped_linear(matrix(768), ops.pack_experts(experts), routing, matrix(128))
+
+
 def makers(rows, shift):
     def matrix(width, dtype=torch.float32):
         return torch.zeros(rows, shift + width, dtype=dtype)[:, shift:]
@@ -154,6 +165,9 @@ def makers(rows, shift):
     [
         pytest.param(everything, "bfloat16", 64, marks=pytest.mark.ci),
         pytest.param(products, "float32", 72, marks=pytest.mark.ci),
+        pytest.param(quantized, "bfloat16", None, marks=pytest.mark.ci),
+        pytest.param(quantized, "float16", None, marks=pytest.mark.long),
+        pytest.param(quantized, "float32", None, marks=pytest.mark.long),
         *(
             pytest.param(products, dtype, head_dim, marks=pytest.mark.long)
             for dtype in ("float32", "bfloat16", "float16")
@@ -164,7 +178,7 @@ def makers(rows, shift):
 def test_each_kernel_compiles_and_fits(compiler, architecture, calls, dtype, head_dim):
     ops = compiler(architecture)
     calls(ops, getattr(torch, dtype), head_dim)
-    assert calls is products or {binary.name for binary in ops.binaries} == KERNELS
+    assert calls is not everything or {binary.name for binary in ops.binaries} == KERNELS
     for binary in ops.binaries:
         check_binary(binary, architecture, dtype)
 
@@ -177,11 +191,14 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
     from shared.ops.gpu import tiles, trials
 
     ops, kind = compiler(architecture), getattr(torch, dtype)
+    int4, fp8 = Encoding("int4", 128, symmetric=False), Encoding("fp8", 128)
     shapes = [
         tiles.LinearShape(kind, 256, 4096, False, True, True, None, torch.float32),
         tiles.LinearShape(kind, 256, 4304, True, False, False, "silu", kind),
         tiles.LinearShape(kind, 256, 2048, True, False, False, "silu", kind, 4, 2),
         tiles.LinearShape(kind, 256, 768, False, False, False, None, torch.float32, 4, 2),
+        tiles.LinearShape(kind, 256, 4096, True, False, False, "silu", kind, encoding=int4),
+        tiles.LinearShape(kind, 256, 768, False, False, False, None, kind, 4, 2, fp8),
         *(tiles.AttentionShape(kind, head_dim, 8, 2, kind) for head_dim in head_dims),
     ]
     ops.tiles.most_rows = dict.fromkeys(shapes, 1000)

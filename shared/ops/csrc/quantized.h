@@ -1,0 +1,198 @@
+// Linear layers whose weights are codes. Each is widened to the float32 that it stands for, and
+// then multiplied as in linear.h, so the result has the bits that float32 weights would give.
+#pragma once
+
+enum {
+    VECTORS = STRIP / LANES,
+    WORD_TERMS = 8,    // the depth is padded to a multiple of this, as each group is one
+    FEW_ROWS = 2,      // so many take weights straight from the registers that widened them
+    CHUNK_TERMS = 128, // more rows share a widened copy of so many terms, which stays in L1
+};
+
+typedef int16_t halves __attribute__((vector_size(2 * LANES)));
+
+// A strip of one expert's weight.
+struct coded_strip {
+    const char *codes;
+    const float *scales;
+    const uint32_t *zeros;
+    i64 panel_bytes, groups, group_terms;
+};
+
+INLINE int code_bits(enum codes kind) { return kind == INT4 ? 4 : 8; }
+
+// Of a panel, in a cache line.
+INLINE int line_terms(enum codes kind) { return CACHE_LINE * 8 / PANEL / code_bits(kind); }
+
+// The float in which bit `place` counts one. A code that is masked into it there needs neither
+// a shift nor a conversion.
+INLINE float carrier(int place) { return 1 << (23 - place); }
+
+INLINE vec carried(bits words, int place, int width) {
+    return (vec)((words & ((1u << width) - 1) << place) | (bits)splat(carrier(place)));
+}
+
+// Term `k` of a line, for the columns of one vector.
+INLINE vec widen_code(enum codes kind, const char *line, int part, int k, vec zero, vec scale) {
+    if (kind == FP8) {
+        // With its exponent's top bit clear, a half is an E4M3 over 256, subnormal ones included.
+        halves pair, moved;
+        memcpy(&pair, line + (k / 2 * PARTS + part) * sizeof pair, sizeof pair);
+        moved = (k % 2 ? pair : pair << 8) >> 1 & (int16_t)0xBF80;
+        return widen_f16((const char *)&moved) * scale;
+    }
+    const int first_bit = k * code_bits(kind), place = first_bit % 16;
+    const bits words = (bits)load(line + part * sizeof(vec)) >> (first_bit - place);
+    return (carried(words, place, code_bits(kind)) - (zero + carrier(place))) * scale;
+}
+
+INLINE void load_group(enum codes kind, const struct coded_strip *strip, i64 group, vec *zeros,
+                       vec *scales) {
+    const i64 words = CEIL_DIV(strip->groups, 4);
+    UNROLLED(j, VECTORS) {
+        const i64 panel = j / PARTS, column = j % PARTS * LANES;
+        const float *scale = strip->scales + (panel * strip->groups + group) * PANEL + column;
+        __builtin_prefetch(scale + strip->groups * STRIP, 0, 2);
+        scales[j] = kind == FP8 ? load(scale) * 256 : load(scale);
+        zeros[j] = splat(1 << (code_bits(kind) - 1));
+        if (kind != FP8 && strip->zeros) {
+            const uint32_t *zero = strip->zeros + (panel * words + group / 4) * PANEL + column;
+            __builtin_prefetch(zero + words * STRIP, 0, 2);
+            zeros[j] = carried((bits)load(zero) >> (int)(group % 4 * 8), 0, 8) - carrier(0);
+        }
+    }
+}
+
+// Widens the terms from `first` up to `end`, and prefetches the same of the next strip. `out` gets
+// the sums of that many `rows` [rows][STRIP], or with none the weights [panels][CHUNK_TERMS][PANEL].
+INLINE void widen_terms(enum codes kind, int rows, const struct coded_strip *strip, i64 first,
+                        i64 end, const float *x, i64 stride, float *out) {
+    const i64 bytes = strip->panel_bytes, step = line_terms(kind);
+    const char *line = strip->codes + first / step * CACHE_LINE;
+    vec sums[FEW_ROWS][VECTORS] = {0}, zeros[VECTORS], scales[VECTORS];
+    for (i64 term = first, group = first / strip->group_terms; term < end; group++) {
+        load_group(kind, strip, group, zeros, scales);
+        const i64 stop = MIN(end, (group + 1) * strip->group_terms);
+        for (; term < stop; term += step, line += CACHE_LINE) {
+            UNROLLED(p, STRIP_PANELS) __builtin_prefetch(line + (STRIP_PANELS + p) * bytes, 0, 2);
+            UNROLLED(k, step) {
+                UNROLLED(j, VECTORS) {
+                    const int p = j / PARTS, part = j % PARTS;
+                    vec weight = widen_code(kind, line + p * bytes, part, k, zeros[j], scales[j]);
+                    UNROLLED(i, rows)
+                        sums[i][j] =
+                            multiply_add(F32, splat(x[i * stride + term + k]), weight, sums[i][j]);
+                    const i64 place = (p * CHUNK_TERMS + term - first + k) * PANEL + part * LANES;
+                    if (!rows) store(out + place, weight);
+                }
+            }
+        }
+    }
+    UNROLLED(i, rows)
+        UNROLLED(j, VECTORS) store(out + i * STRIP + j * LANES, sums[i][j]);
+}
+
+#define SPECIALISE_FEW_ROWS(kind, rows, ...)                                                       \
+    switch (rows) {                                                                                \
+    case 0: widen_terms(kind, 0, __VA_ARGS__); break;                                              \
+    case 1: widen_terms(kind, 1, __VA_ARGS__); break;                                              \
+    default: widen_terms(kind, 2, __VA_ARGS__);                                                    \
+    }
+
+static __attribute__((noinline)) void widen_strip(enum codes kind, int rows,
+                                                  struct coded_strip strip, i64 first, i64 end,
+                                                  const float *x, i64 stride, float *out) {
+    switch (kind) {
+    case INT4: SPECIALISE_FEW_ROWS(INT4, rows, &strip, first, end, x, stride, out) break;
+    case INT8: SPECIALISE_FEW_ROWS(INT8, rows, &strip, first, end, x, stride, out) break;
+    default: SPECIALISE_FEW_ROWS(FP8, rows, &strip, first, end, x, stride, out)
+    }
+}
+
+// Goes on with the sums in `out` [rows][STRIP]. `tile` has the first panel of a widened chunk.
+INLINE void add_chunk(enum dtype dtype, int rows, struct tile tile, i64 terms, float *out) {
+    const char *chunk = tile.panels[0];
+    for (int first = 0; first < STRIP_PANELS; first += TILE_PANELS(rows)) {
+        tile_sums sums;
+        UNROLLED(p, TILE_PANELS(rows))
+            tile.next[p] = tile.panels[p] = chunk + (first + p) * CHUNK_TERMS * PANEL * sizeof *out;
+        UNROLLED(i, rows)
+            UNROLLED(j, TILE_PANELS(rows) * PARTS)
+                sums[i][j] = load(out + i * STRIP + first * PANEL + j * LANES);
+        accumulate(dtype, rows, tile, 0, terms, sums);
+        store_sums(rows, sums, out + first * PANEL, STRIP);
+    }
+}
+
+static __attribute__((noinline)) void multiply_chunk(int rows, const float *x, i64 stride,
+                                                     const float *chunk, i64 terms, float *sums) {
+    const struct tile tile = {x, stride, .panels = {(const char *)chunk}};
+    SPECIALISE_ROWS(add_chunk, F32, rows, tile, terms, sums)
+}
+
+static struct coded_strip find_strip(const struct linear *call, i64 expert, i64 index) {
+    const struct scaling *scaling = &call->scaling;
+    const i64 depth = call->weight.depth, groups = CEIL_DIV(depth, scaling->group_terms);
+    const i64 bytes = ROUND_UP(depth, WORD_TERMS) / line_terms(scaling->kind) * CACHE_LINE;
+    const i64 panel = expert * ROUND_UP(panel_count(&call->weight), 4) + index * STRIP_PANELS;
+    return (struct coded_strip){
+        .codes = call->weight.data + panel * bytes,
+        .scales = scaling->scales + panel * groups * PANEL,
+        .zeros = scaling->zeros ? scaling->zeros + panel * CEIL_DIV(groups, 4) * PANEL : NULL,
+        .panel_bytes = bytes,
+        .groups = groups,
+        .group_terms = scaling->group_terms,
+    };
+}
+
+// With the terms in the order of the codes, and zeros for their padding.
+static void copy_terms(const struct linear_job *job, struct block block, float *copy) {
+    const struct linear *call = job->call;
+    const i64 depth = call->weight.depth;
+    for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
+        const float *x = input_at(call, block.first + i);
+        if (call->scaling.order) {
+            const int32_t *order = call->scaling.order + block.group * depth;
+            for (i64 k = 0; k < depth; k++) copy[k] = x[order[k]];
+        } else {
+            memcpy(copy, x, depth * sizeof *x);
+        }
+        memset(copy + depth, 0, WORD_TERMS * sizeof *x);
+    }
+}
+
+static void quantized_tasks(const void *argument, struct tasks *tasks) {
+    const struct linear_job *job = argument;
+    const struct linear *call = job->call;
+    const enum codes kind = call->scaling.kind;
+    const i64 depth = ROUND_UP(call->weight.depth, WORD_TERMS), stride = job->stride;
+    const i64 most_rows = ROUND_UP(MIN(job->most_rows, call->count), TILE_ROWS);
+    float *chunk = scratch((CHUNK_TERMS * STRIP + most_rows * (STRIP + stride)) * sizeof(float));
+    if (!chunk) {
+        *job->out_of_memory = true;
+        return;
+    }
+    float *sums = chunk + CHUNK_TERMS * STRIP, *copy = sums + most_rows * STRIP;
+    i64 copied = -1;
+    struct block block = {0};
+    FOR_TASKS(task, tasks) {
+        const i64 index = task / job->strips, strip = task % job->strips;
+        if (copied != index) copy_terms(job, block = find_block(job, copied = index), copy);
+        const struct coded_strip coded = find_strip(call, block.group, strip);
+        if (block.rows <= FEW_ROWS) {
+            widen_strip(kind, block.rows, coded, 0, depth, copy, stride, sums);
+        } else {
+            memset(sums, 0, block.rows * STRIP * sizeof *sums);
+            for (i64 first = 0; first < depth; first += CHUNK_TERMS) {
+                const i64 terms = MIN(CHUNK_TERMS, depth - first);
+                widen_strip(kind, 0, coded, first, first + terms, NULL, 0, chunk);
+                for (i64 row = 0, height; row < block.rows; row += height) {
+                    height = tile_height(block.rows - row);
+                    multiply_chunk(height, copy + row * stride + first, stride, chunk, terms,
+                                   sums + row * STRIP);
+                }
+            }
+        }
+        finish_strip(call, block.first, block.rows, strip, sums);
+    }
+}
