@@ -24,6 +24,7 @@ from decoder_service.telemetry import Observer
 from decoder_service.update.gate import cut_off
 from decoder_service.update.updater import WeightUpdater
 from shared.model.fingerprint import fingerprint
+from shared.model.paging import CacheKind, Paging
 from splitserve.protocol.errors import InvalidRequestError, NotFoundError, UnavailableError
 from splitserve.protocol.records import (
     ModelInfo,
@@ -227,6 +228,7 @@ class AsyncEngine:
         scheduler = components.loop.scheduler
         waits, held_back = scheduler.waits(), self._updater.gate.waiting
         waiting = {reason.value: waits[reason] for reason in WaitReason}
+        kv_cache, held = _cache_status(scheduler.pages, components.pipeline.paging)
         return Status(
             state=self.state,
             running=len(scheduler.running) - waits[WaitReason.ENCODER],
@@ -235,11 +237,12 @@ class AsyncEngine:
             restarts=components.supervisor.restarts,
             encoders=components.encoders.status() if components.encoders else (),
             workers=components.pipeline.workers,
-            kv_cache=_pool_status(scheduler.pages),
-            region=_pool_status(scheduler.blocks, scheduler.blocks.quarantined),
+            kv_cache=kv_cache,
+            region=_region_status(scheduler.blocks),
             checkpoint_digest=components.model.checkpoint.digest(),
             weight_updates=self._updater.count,
             updating=self._updater.busy,
+            kv_cache_held=held,
         )
 
     def _accept(self, request: Request) -> Components:
@@ -289,11 +292,20 @@ def _aborted(choices: Sequence[int], seed: int | None, usage: Usage) -> Iterator
         yield Reply(index=choice, finish_reason="abort", seed=seed or 0, usage=last)
 
 
-def _pool_status(pool: PagePool | BlockPool, quarantined: int = 0) -> PoolStatus:
+def _cache_status(pool: PagePool, paging: Paging) -> tuple[PoolStatus, dict[str, int]]:
+    """The pool, and its held pages by kind."""
+    kinds = CacheKind.FULL, *(cache.kind for cache in paging.sliding)
+    counts = *(pool.held_by_kind[kind] for kind in kinds), pool.cached, pool.free
+    *held, cached, free = pages = paging.in_whole_pages(counts)
+    status = PoolStatus(total=sum(pages), free=free, cached=cached, held=sum(held))
+    return status, {kind.value: count for kind, count in zip(kinds, held, strict=True)}
+
+
+def _region_status(pool: BlockPool) -> PoolStatus:
     return PoolStatus(
         total=pool.total,
         free=pool.free,
         cached=pool.cached,
         held=pool.held,
-        quarantined=quarantined,
+        quarantined=pool.quarantined,
     )

@@ -40,6 +40,9 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     yield "preemptions", str(status.preemptions)
     yield "restarts", str(status.restarts)
     yield "KV cache", _pool(status.kv_cache, "pages")
+    if len(status.kv_cache_held) > 1:
+        kinds = sorted(status.kv_cache_held.items())
+        yield "  held", ", ".join(f"{pages} for {kind.replace('_', ' ')}" for kind, pages in kinds)
     if status.region.total:
         yield "region", f"{_pool(status.region, 'blocks')}, {status.region.quarantined} quarantined"
     for encoder in status.encoders:

@@ -310,6 +310,7 @@ class Status(Struct, frozen=True, kw_only=True):
     checkpoint_digest: str = ""
     weight_updates: int = 0
     updating: bool = False
+    kv_cache_held: dict[str, int] = {}  # pages of full_attention, sliding_window, recurrent_state
 
 
 class Trace(Struct, frozen=True):

@@ -260,6 +260,26 @@ class Status(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class KvCacheHeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
@@ -272,6 +292,7 @@ class Status(_message.Message):
     CHECKPOINT_DIGEST_FIELD_NUMBER: _builtins.int
     WEIGHT_UPDATES_FIELD_NUMBER: _builtins.int
     UPDATING_FIELD_NUMBER: _builtins.int
+    KV_CACHE_HELD_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"starting", "ready", "recovering", "sleeping" or "draining"."""
     running: _builtins.int
@@ -302,11 +323,17 @@ class Status(_message.Message):
 
     @_builtins.property
     def kv_cache(self) -> Global___PoolStatus:
-        """The KV cache, in pages."""
+        """The KV cache, in pages: the memory of 16 tokens in every layer with attention."""
 
     @_builtins.property
     def region(self) -> Global___PoolStatus:
         """The shared-memory region for embeddings, in blocks."""
+
+    @_builtins.property
+    def kv_cache_held(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The held pages of `kv_cache`, by each kind of cache that the model has: "full_attention",
+        "sliding_window" or "recurrent_state".
+        """
 
     def __init__(
         self,
@@ -323,10 +350,11 @@ class Status(_message.Message):
         checkpoint_digest: _builtins.str = ...,
         weight_updates: _builtins.int = ...,
         updating: _builtins.bool = ...,
+        kv_cache_held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv_cache", b"kv_cache", "region", b"region"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "encoders", b"encoders", "kv_cache", b"kv_cache", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting", "weight_updates", b"weight_updates", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "encoders", b"encoders", "kv_cache", b"kv_cache", "kv_cache_held", b"kv_cache_held", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting", "weight_updates", b"weight_updates", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

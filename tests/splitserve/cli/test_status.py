@@ -19,3 +19,10 @@ def test_status_shows_once_what_the_ranks_kept_and_dropped():
         ("  kept", "a product: narrow, 2.50 times the plain speed"),
         ("  dropped", "a product: wide, which ended its process"),
     ]
+
+
+def test_status_divides_the_held_pages_only_among_several_kinds_of_cache():
+    status = Status(state="ready", kv_cache_held={"sliding_window": 3, "full_attention": 9})
+    assert from_proto(to_proto(status, admin_pb2.Status), Status) == status
+    assert dict(_rows(status))["  held"] == "9 for full attention, 3 for sliding window"
+    assert "  held" not in dict(_rows(Status(state="ready", kv_cache_held={"full_attention": 9})))
