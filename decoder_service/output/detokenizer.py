@@ -27,7 +27,8 @@ class Detokenizer:
 
     def flush(self) -> str:
         """The rest, for an answer that ends without a stop string."""
-        return self._held + self._decoder.decode(b"", final=True)
+        held, self._held = self._held, ""
+        return held + self._decoder.decode(b"", final=True)
 
     def _begins_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text + "\0")  # past a stop that is the whole of `text`

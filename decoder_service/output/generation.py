@@ -2,12 +2,15 @@
 
 import asyncio
 from collections import deque
+from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from decoder_service.engine.aborts import AbortedError
 from decoder_service.engine.request import MediaInput
 from decoder_service.output.detokenizer import Detokenizer
+from decoder_service.output.parser import AnswerParser, ParserOptions
 from decoder_service.plan import Sample, Score
 from decoder_service.scheduler.sequence import Sequence
 from decoder_service.tokenizer.text import TextTokenizer
@@ -33,14 +36,34 @@ class OutputOptions(Struct, frozen=True, kw_only=True):
     return_prompt: bool
     logprobs: int | None = None  # these two count alternatives
     prompt_logprobs: int | None = None
+    parser: ParserOptions | None = None  # None: all of the answer is text
 
 
 class _Choice(Struct):
     """What a choice has gained since its last reply."""
 
     detokenizer: Detokenizer
+    parser: AnswerParser | None  # it stands before the detokenizer
     text: str = ""
     tokens: list[int] = []
+
+    @classmethod
+    def of(cls, sequence: Sequence, options: OutputOptions) -> Self:
+        text, sampler = Detokenizer(options.stop_strings, options.include_stop), sequence.sampler
+        if options.parser is None:
+            return cls(text, None)
+        return cls(text, AnswerParser(options.parser, text, sampler.seed, sampler.choice))
+
+    def push(self, token: int, data: bytes, may_stop: bool) -> None:
+        self.tokens.append(token)
+        if self.parser is None:
+            self.text += self.detokenizer.push(data, may_stop=may_stop)
+        else:
+            self.text += self.parser.push(token, data, may_stop=may_stop)
+
+    def end(self) -> None:
+        """Lets go of what was held back, in case it began a stop string or a marker."""
+        self.text += (self.parser or self.detokenizer).flush()
 
 
 class Generation:
@@ -58,10 +81,7 @@ class Generation:
         # The bytes stay until the end: after a preemption or a crash the rows are needed again.
         self.media_inputs = {media.key: media for media in reversed(media_inputs)}
         self.finish_reasons: dict[int, FinishReason] = {}  # by choice
-        self._choices = {
-            sequence: _Choice(Detokenizer(options.stop_strings, options.include_stop))
-            for sequence in sequences
-        }
+        self._choices = {sequence: _Choice.of(sequence, options) for sequence in sequences}
         self._options = options
         self._tokenizer = tokenizer
         self._max_unread = max_unread
@@ -74,7 +94,8 @@ class Generation:
     def usage(self) -> Usage:
         generated = sum(sequence.generated for sequence in self.sequences)
         first = self.sequences[0]
-        return Usage(first.prompt_length, generated, first.cached_tokens)
+        reasoning = sum(it.parser.reasoning_tokens for it in self._choices.values() if it.parser)
+        return Usage(first.prompt_length, generated, first.cached_tokens, reasoning)
 
     @property
     def _finished(self) -> bool:
@@ -94,8 +115,14 @@ class Generation:
         return reply
 
     def fail(self, error: SplitserveError) -> None:
-        for sequence in self.sequences:
-            self.flush(sequence)
+        for sequence, choice in self._choices.items():
+            if sequence.sampler.choice in self.finish_reasons:
+                continue
+            if isinstance(error, AbortedError):  # the answer stands, as far as it has come
+                choice.end()
+            reply = self._gained(sequence)
+            if reply.token_ids or reply.text or reply.reasoning:
+                self._queue(reply)
         self._error = self._error or error
         self._wake_reader()
 
@@ -148,7 +175,15 @@ class Generation:
         choice, sampler = self._choices[sequence], sequence.sampler
         text, tokens = choice.text, tuple(choice.tokens)
         choice.text, choice.tokens = "", []
-        return Reply(index=sampler.choice, text=text, token_ids=tokens, seed=sampler.seed)
+        reasoning, calls = choice.parser.take() if choice.parser else ("", ())
+        return Reply(
+            index=sampler.choice,
+            text=text,
+            token_ids=tokens,
+            seed=sampler.seed,
+            reasoning=reasoning,
+            tool_calls=calls,
+        )
 
     def _queue(self, reply: Reply) -> None:
         if reply.finish_reason is not None:
@@ -172,15 +207,19 @@ class Generation:
         hidden = (ends and not options.include_stop) or (
             options.skip_special_tokens and token in self._tokenizer.control_ids
         )
-        data = b"" if hidden else self._tokenizer.token_bytes(token)
-        choice.tokens.append(token)
-        choice.text += detokenizer.push(data, may_stop=may_stop)
+        choice.push(token, b"" if hidden else self._tokenizer.token_bytes(token), may_stop)
         if detokenizer.stopped_at is not None:
             return "stop", detokenizer.stopped_at
         if not ends and generated < options.max_tokens:
             return None, None
-        choice.text += detokenizer.flush()
-        return "stop" if ends else "length", token if token in options.stop_tokens else None
+        choice.end()
+        if not ends:
+            return "length", None
+        has_called = choice.parser is not None and choice.parser.has_called
+        return (
+            "tool_calls" if has_called else "stop",
+            token if token in options.stop_tokens else None,
+        )
 
     def _logprob(self, token: int, score: Score) -> TokenLogprob:
         top = tuple(

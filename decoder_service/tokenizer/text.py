@@ -11,6 +11,7 @@ from typing import Any
 from blake3 import blake3
 from tokenizers import AddedToken, Tokenizer
 
+from decoder_service.tokenizer.formats import MARKER_TEXTS
 from splitserve.protocol.errors import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -34,13 +35,14 @@ class TextTokenizer:
     control tokens that are still whole, takes the marks out and tokenizes each stretch as text.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, template: str = "") -> None:
         added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
-        controls = [token for token in added.values() if token.special]
-        self._control_ids = {t.content: token_id for token_id, t in added.items() if t.special}
+        self.controls = {t.content: id_ for id_, t in added.items() if _is_control(t, template)}
+        controls = [added[token_id] for token_id in self.controls.values()]
         self._controls = re.compile(f"({_any_of(map(_as_tokenizer_matches, controls))})")
         self._typed = re.compile(_typed_controls([token.content for token in controls]))
         self._mark = _nonce()
+        self._escaped_mark = json.dumps(self._mark)[1:-1]  # as a template may write it
 
         # All stretches go through in one call, around a stand-in for the control tokens. A stretch
         # tokenized by itself would count as the start of a text, where some tokenizers add a space.
@@ -48,6 +50,7 @@ class TextTokenizer:
         self._backend = Tokenizer.from_str(description)
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._backend.add_special_tokens([_as_special(t) for t in controls if not t.special])
         self._backend.encode_special_tokens = True  # transformers' `split_special_tokens`
         pieces = self._backend.get_vocab()
         self._cut = _nonce()
@@ -58,13 +61,13 @@ class TextTokenizer:
         self._bytes = {token_id: decode(piece) for piece, token_id in pieces.items()}
         self._bytes.update((token_id, token.content.encode()) for token_id, token in added.items())
         self.digest = blake3(description.encode()).hexdigest()
-        self.control_ids = frozenset(self._control_ids.values())
+        self.control_ids = frozenset(token_id for token_id, t in added.items() if t.special)
         # Docling's models write their markup in control tokens, and without it only scraps remain.
-        self.skips_controls = "<doctag>" not in self._control_ids
+        self.skips_controls = "<doctag>" not in self.controls
         self.longest_token = max(map(len, self._bytes.values()))
 
     def control_id(self, token: str) -> int:
-        return self._control_ids[token]
+        return self.controls[token]
 
     def escape(self, text: str) -> str:
         return self._typed.sub(lambda match: match[0] + self._mark, text)
@@ -74,8 +77,8 @@ class TextTokenizer:
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
         split = [self._controls.split(text) for text in texts]
-        joined = [self._cut.join(parts[::2]).replace(self._mark, "") for parts in split]
-        controls = (self._control_ids[token.strip()] for parts in split for token in parts[1::2])
+        joined = [self._unescape(self._cut.join(parts[::2])) for parts in split]
+        controls = (self.controls[token.strip()] for parts in split for token in parts[1::2])
         # Of the tokenizer's methods, only those for batches release the GIL.
         encodings = self._backend.encode_batch_fast(joined, add_special_tokens=add_special_tokens)
         return [
@@ -89,6 +92,20 @@ class TextTokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def _unescape(self, text: str) -> str:
+        return text.replace(self._mark, "").replace(self._escaped_mark, "")
+
+
+def _is_control(token: AddedToken, template: str) -> bool:
+    """Qwen's `<think>` is no special token. Nor is Gemma's `<table>`, but that one is only text."""
+    text = token.content
+    is_tag = text.startswith("<") and text.endswith(">")
+    return token.special or text in MARKER_TEXTS or (is_tag and ("|" in text or text in template))
+
+
+def _as_special(token: AddedToken) -> AddedToken:
+    return AddedToken(token.content, special=True, normalized=token.normalized)
 
 
 def _nonce() -> str:

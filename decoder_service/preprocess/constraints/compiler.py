@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from msgspec import json
 
 from decoder_service.executor.processes import child_environment
+from decoder_service.preprocess.constraints.answers import AnswerRules
 from decoder_service.preprocess.constraints.helper import Compiled
 from splitserve.protocol.errors import InvalidRequestError, UnavailableError
 from splitserve.protocol.records import StructuredOutputs
@@ -37,12 +38,20 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._quick = _Helper(_QUICK_CPU_SECONDS, _QUICK_MEMORY_BYTES)
         self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
-        # A batch repeats its schema. None: it is known to be costly, and not yet compiled.
+        # A batch repeats its schema, and an agent its tools.
+        # None: it is known to be costly, and not yet compiled.
         self._costly: LRUCache[bytes, Compiled | None] = LRUCache(_COSTLY_GRAMMARS_KEPT)
 
-    async def compile(self, constraint: StructuredOutputs) -> Compiled:
-        """A refusal is raised. Cancelling this ends the work on it."""
-        field, source = _field(constraint), json.encode(constraint)
+    async def compile(
+        self, constraint: StructuredOutputs | None, rules: AnswerRules | None = None
+    ) -> Compiled:
+        """A refusal is raised. Cancelling this ends the work on it.
+
+        With `rules`, the grammar still lacks its `answers.opening`.
+        """
+        subjects = ["tools"] if rules and rules.tools else []
+        subjects += [f"structured_outputs.{_field(constraint)}"] if constraint else []
+        source = json.encode((constraint, rules))
         compiled = self._costly.get(source)
         if compiled is None and len(source) <= _QUICK_SOURCE_BYTES:
             async with self._quick.turn:
@@ -51,9 +60,8 @@ class GrammarCompiler:
             async with self._patient.turn:
                 compiled = self._costly.get(source) or await self._compile_costly(source)
         if compiled.refusal:
-            raise InvalidRequestError(
-                f"structured_outputs.{field} cannot be used: {compiled.refusal}."
-            )
+            subject = compiled.subject or " with ".join(subjects)
+            raise InvalidRequestError(f"{subject} cannot be used: {compiled.refusal}.")
         return compiled
 
     async def close(self) -> None:

@@ -14,7 +14,15 @@ from typing import Any
 import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
+from decoder_service.preprocess.constraints import lark
+from decoder_service.preprocess.constraints.answers import (
+    AnswerGrammar,
+    AnswerRules,
+    parameters_of,
+    trial_opening,
+)
 from decoder_service.preprocess.constraints.json_schema import rewrite_schema
+from decoder_service.tokenizer.formats import JsonValues
 from decoder_service.tokenizer.grammar import (
     TRIAL_STACK_BYTES,
     GrammarError,
@@ -25,8 +33,9 @@ from decoder_service.tokenizer.grammar import (
 )
 from splitserve.protocol.records import StructuredOutputs
 
-# Left free to choose its whitespace, a small model may write nothing else until it is cut off.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# One token for each byte. What compiling costs hardly depends on the vocabulary.
+_BYTES = LLTokenizer("byte")
+_Source = tuple[StructuredOutputs | None, AnswerRules | None]
 
 
 class Compiled(msgspec.Struct, frozen=True):
@@ -35,44 +44,60 @@ class Compiled(msgspec.Struct, frozen=True):
     grammar: str = ""
     refusal: str = ""
     cpu_seconds: float = 0.0
+    subject: str = ""  # the tool that is refused, if it is one
+    json_values: JsonValues = {}
 
 
 def translate(constraint: StructuredOutputs) -> str:
     """The grammar in llguidance's form, not yet checked."""
     if constraint.json_schema is not None:
-        schema = json.dumps(rewrite_schema(json.loads(constraint.json_schema)))
-        return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
+        return _from_schema(rewrite_schema(json.loads(constraint.json_schema)))
     if constraint.regex is not None:
         return LLMatcher.grammar_from_regex(constraint.regex)
-    # As one terminal: a rule with thousands of alternatives would pass the parser's limits.
-    options = " | ".join(json.dumps(option, ensure_ascii=False) for option in constraint.choice)
-    options = options.replace("\x7f", r"\u007f")  # JSON leaves it bare, and Lark refuses that
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+    return f"start: CHOICE\nCHOICE: {lark.one_of(constraint.choice)}"
 
 
-def _compile(constraint: StructuredOutputs, tokenizer: LLTokenizer) -> Compiled:
-    began = time.thread_time()
+def compile_here(constraint: StructuredOutputs | None, rules: AnswerRules | None) -> Compiled:
+    began, subject, grammar = time.thread_time(), "", ""
+    writer = AnswerGrammar(rules) if rules else None
     try:
-        grammar = translate(constraint)
-        next_mask(new_matcher(tokenizer, grammar))  # a grammar that no text can start shows here
-    except GrammarError as error:
-        return Compiled(refusal=str(error))
-    except RecursionError:
-        return Compiled(refusal="it nests too deeply")
-    except json.JSONDecodeError as error:
-        return Compiled(refusal=f"it is not JSON ({error})")
-    except ValueError as error:
-        return Compiled(refusal=explain(str(error)))
-    return Compiled(grammar, cpu_seconds=time.thread_time() - began)
+        if constraint is not None:
+            _try_out(grammar := translate(constraint))
+        if writer is not None:
+            for tool in writer.rules.tools:
+                subject = f"The parameters of the tool {tool.name}"
+                schema = rewrite_schema(parameters_of(tool))
+                _try_out(_from_schema(schema))  # so every format refuses what JSON's does
+                writer.add_tool(tool.name, schema)
+            subject, grammar = "", writer.finish(constraint)
+            _try_out(trial_opening(writer.rules.format) + grammar)
+    except (GrammarError, RecursionError, ValueError) as error:
+        return Compiled(refusal=_reason(error), subject=subject)
+    cpu_seconds = time.thread_time() - began
+    return Compiled(grammar, "", cpu_seconds, json_values=writer.json_values if writer else {})
+
+
+def _from_schema(schema: Any) -> str:
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=lark.JSON_STYLE)
+
+
+def _try_out(grammar: str) -> None:
+    next_mask(new_matcher(_BYTES, grammar))  # a grammar that no text can start shows here
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it nests too deeply"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not JSON ({error})"
+    return str(error) if isinstance(error, GrammarError) else explain(str(error))
 
 
 def _serve(cpu_seconds: float) -> None:
-    # One token for each byte. What compiling costs hardly depends on the vocabulary.
-    tokenizer = LLTokenizer("byte")
     try:
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-            compiled = _compile(msgspec.json.decode(line, type=StructuredOutputs), tokenizer)
+            compiled = compile_here(*msgspec.json.decode(line, type=_Source))
             sys.stdout.buffer.write(msgspec.json.encode(compiled) + b"\n")
             sys.stdout.buffer.flush()
     except MemoryError:

@@ -32,6 +32,37 @@ def rewrite_schema(root: Any) -> Any:
     return root
 
 
+def gather_definitions(root: Schema) -> Schema:
+    """Takes all that `$ref` leads to out of a schema, in place, so that its parts can stand alone.
+
+    Every reference then names an entry of the result, as if that were the schema's `$defs`.
+    """
+    schemas = [(schema, _target(schema, document)) for schema, document in _walk(root)]
+    keys: dict[int, str] = {}
+    definitions = {}
+    for schema, target in schemas:
+        for keyword in ("$defs", "definitions", "$id"):
+            schema.pop(keyword, None)
+        if target is not None:
+            key = keys.setdefault(id(target), str(len(keys)))
+            schema["$ref"], definitions[key] = f"#/$defs/{key}", target
+        elif "$ref" in schema:
+            raise GrammarError("a `$ref` must be a pointer within the schema, such as `#/$defs/A`")
+    return definitions
+
+
+def referred(schema: Schema) -> str:
+    """The key, among the gathered definitions, of what a schema refers to."""
+    return str(schema["$ref"]).removeprefix("#/$defs/")
+
+
+def with_definitions(schema: Schema, definitions: Schema) -> Schema:
+    """A part of a schema, with those of the gathered definitions that it needs."""
+    reached = (inner for inner, _ in _walk({**schema, "$defs": definitions}))
+    keys = [referred(inner) for inner in reached if "$ref" in inner]
+    return {**schema, "$defs": {key: definitions[key] for key in keys}}
+
+
 def _walk(root: Any) -> Iterator[tuple[Schema, Schema]]:
     """It follows references as llguidance will, so unused definitions do not count."""
     seen: dict[int, Schema] = {}

@@ -73,6 +73,25 @@ _KEY_FORMATS = FORMATS | {"email": _EMAIL, "ipv4": _IPV4, "ipv6": _IPV6, "uuid":
 _SECONDS = r"\d+(?:[.,]\d+)?S"
 _TIME = "T" + _any_of(rf"\d+H(?:\d+M)?(?:{_SECONDS})?", rf"\d+M(?:{_SECONDS})?", _SECONDS)
 _DAYS = _any_of(r"\d+Y(?:\d+M)?(?:\d+D)?", r"\d+M(?:\d+D)?", r"\d+D")
+_DATE = r"[1-9]\d{3}-" + _any_of(
+    r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])",
+    "(?:0[13-9]|1[0-2])-(?:29|30)",
+    "(?:0[13578]|1[02])-31",
+)
+_LEAP_DAY = r"[1-9]\d(?:0[48]|[2468][048]|[13579][26])-02-29|(?:[2468][048]|[13579][26])00-02-29"
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME_OF_DAY = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,6}})?(?:Z|[+-]{_CLOCK})"
+_LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,28}[A-Za-z0-9])?"
+_URI_PART = "(?:[A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+# llguidance knows the standard formats only within JSON's quotes.
+_BARE_FORMATS = _KEY_FORMATS | {
+    "date": _any_of(_DATE, _LEAP_DAY),
+    "date-time": f"{_any_of(_DATE, _LEAP_DAY)}T{_TIME_OF_DAY}",
+    "duration": rf"P(?:\d+W|{_DAYS}(?:{_TIME})?|{_TIME})",
+    "hostname": rf"{_LABEL}(?:\.{_LABEL}){{0,7}}",
+    "time": _TIME_OF_DAY,
+    "uri": rf"[a-z][a-z0-9+.-]*:{_URI_PART}(?:#{_URI_PART})?",
+}
 _ZOD_PATTERNS = {
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
     r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$": f"^{_EMAIL}$",
@@ -130,6 +149,27 @@ def as_one_pattern(rule: dict[str, Any]) -> str | None:
     if rule.keys() <= {"minLength", "maxLength"} and all(type(n) is int for n in rule.values()):
         return f"^(?s:.{{{rule.get('minLength', 0)},{rule.get('maxLength', '')}}})$"
     return None
+
+
+def of_format(name: str) -> str | None:
+    """A pattern for the whole of a string that has no quotes around it."""
+    return _BARE_FORMATS.get(name)
+
+
+def searching(pattern: str) -> str:
+    """A pattern for the whole of each string in which a schema's `pattern` finds a match."""
+    arms: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if depth == 0 and piece == "|":
+            arms.append([])
+        else:
+            arms[-1].append(piece)
+    for arm in arms:
+        arm[:1] = [] if arm[:1] == ["^"] else ["(?s:.*)", *arm[:1]]
+        arm[-1:] = [] if arm[-1:] == ["$"] else [*arm[-1:], "(?s:.*)"]
+    return _any_of(*map("".join, arms))
 
 
 def _decimal(sizes: dict[str, int]) -> str:
