@@ -71,7 +71,7 @@ class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
         if not (sliding := self.cache_layout().sliding):
             return Paging()
         in_flight = self.depth * self.settings.max_num_batched_tokens
-        return Paging(sliding, lookahead=in_flight + self.spec.longest_span)
+        return Paging(sliding, lookahead=max(in_flight, self.spec.longest_span))
 
 
 class Step(Struct, frozen=True, tag=True):

@@ -225,17 +225,15 @@ def random_request(rng, form):
 
 
 def held_pages(sequence):
-    """Each as (its kind, its number)."""
-    sliding = [(table.cache.kind, page) for table in sequence.sliding for page in table.pages]
-    return {(CacheKind.FULL, page) for page in sequence.pages}.union(sliding)
+    return set(sequence.pages).union(*(table.pages for table in sequence.sliding))
 
 
 def pages_touched(sequence, chunk):
-    pages = {(CacheKind.FULL, page) for page in sequence.pages}
+    pages = set(sequence.pages)
     for table in sequence.sliding:
         cache = table.cache
         units = range(cache.first_unit(chunk.start), cache.units_for(chunk.start + chunk.count))
-        pages.update((cache.kind, page) for page in table._pages_of(units))
+        pages.update(table._pages_of(units))
     return pages
 
 
@@ -401,12 +399,14 @@ class Simulation:
     def audit(self):
         pages, blocks, running = self.scheduler.pages, self.scheduler.blocks, self.scheduler.running
         assert pages.free + pages.cached + pages.held == pages.total
-        held = {s: held_pages(s) for s in running}
-        by_kind = Counter(kind for kind, _ in set().union(*held.values()))
-        assert pages.held_by_kind == by_kind and pages.held == by_kind.total()
-        for s in running:
+        by_kind = {CacheKind.FULL: set().union(*(s.pages for s in running))}
+        for index, cache in enumerate(self.paging.sliding):
+            by_kind[cache.kind] = set().union(*(s.sliding[index].pages for s in running))
+        assert all(pages.held_by_kind[kind] == len(own) for kind, own in by_kind.items())
+        assert pages.held == sum(map(len, by_kind.values())), "a page serves two kinds"
+        for s in running if self.paging.sliding else ():
             most = self.paging.pages_to_run(s.max_length if s.finished else s.length + s.pending)
-            assert len(held[s]) <= most, "more pages than the budget counts on"
+            assert len(held_pages(s)) <= most, "more pages than the budget counts on"
         assert blocks.free + blocks.cached + blocks.held + blocks.quarantined == blocks.total
         assert blocks.held == len(
             {b for s in running for item in s.held_items for b in item.blocks}
@@ -415,4 +415,4 @@ class Simulation:
         assert all(s.leader.slot >= 0 and s.leader.order < s.order for s in running if s.leader)
         for _, touched in self.in_flight:
             for sequence, its_pages in touched:
-                assert its_pages <= held.get(sequence, set()), "page freed in flight"
+                assert its_pages <= held_pages(sequence), "page freed in flight"

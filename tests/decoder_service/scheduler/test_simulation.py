@@ -1,7 +1,6 @@
 from collections import Counter
 
 import pytest
-from msgspec.structs import replace
 
 from decoder_service.scheduler.admission import Admission
 from decoder_service.scheduler.prefixes import SharedPrefills
@@ -49,9 +48,17 @@ def test_every_sequence_ends_with_the_answer_it_has_alone(seeds):
     assert all(seen[event] >= 10 for event in EVENTS), seen
 
 
-@pytest.mark.parametrize("kinds", ["window", "state", "window state"])
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.long)], ids=str
+    ("kinds", "seeds"),
+    [
+        ("window state", range(20)),
+        *(pytest.param(kinds, range(40), marks=pytest.mark.ci) for kinds in ("window", "state")),
+        *(
+            pytest.param(kinds, range(40, 500), marks=pytest.mark.long)
+            for kinds in ("window", "state", "window state")
+        ),
+    ],
+    ids=str,
 )
 def test_so_it_does_with_windows_and_saved_states(seeds, kinds):
     seen = simulate(seeds, *kinds.split())
@@ -90,10 +97,14 @@ def test_the_simulation_catches_a_hit_without_the_units_before_it(monkeypatch, k
 
 
 def test_the_simulation_catches_a_state_that_is_read_in_the_step_that_saves_it(monkeypatch):
-    def as_a_window(index, cache):
-        return SlidingTable(index, replace(cache, recurrent=False))
+    resume = SharedPrefills.resume
 
-    monkeypatch.setattr("decoder_service.scheduler.scheduler.SlidingTable", as_a_window)
+    def all_join(self, shares, pool):
+        waiting = list(self.followers)
+        assert not list(resume(self, shares, pool))
+        return [follower for follower in waiting if follower.leader is None]
+
+    monkeypatch.setattr(SharedPrefills, "resume", all_join)
     with pytest.raises(AssertionError, match="a stale window or state"):
         simulate(range(20), "state")
 

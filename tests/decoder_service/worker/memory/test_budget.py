@@ -86,6 +86,19 @@ def test_the_cache_flags_skip_the_sum(pages):
         pages(kv_cache_tokens=10**9)
 
 
+def test_with_windows_a_flags_tokens_take_what_they_did_and_a_context_needs_less(tiny):
+    def size(windows, **flags):
+        [config] = starts(tiny, memory_fraction=0.5, **flags)
+        spec = structs.replace(config.spec, windows=windows)
+        return divide(structs.replace(config, spec=spec, max_model_len=2**19), GPU).kv_cache_bytes
+
+    sliding, full = (64, 64, 64, None), (None,) * 4
+    assert size(sliding, kv_cache_tokens=800) == size(full, kv_cache_tokens=800) == 50 * PAGE_BYTES
+    assert size(sliding, max_model_len=2**19) == 240 * MIB
+    with pytest.raises(StartupError, match=r"needs 768\.0 MiB"):
+        size(full, max_model_len=2**19)
+
+
 def test_on_the_cpu_only_the_default_share_is_capped(tiny):
     roomy = replace(GPU, memory=Memory(100 * GIB, 100 * GIB), on_cpu=True)
     default, chosen = (
