@@ -301,6 +301,9 @@ _QWEN2_VL = Family(
 _QWEN3_VL = replace(
     _QWEN2_VL, text_model="qwen3_vl_text", deep_option=("deepstack_visual_indexes", (8, 16, 24))
 )
+# `mtp` is a layer that drafts further tokens. As in transformers, a text form may hold a tower too.
+_QWEN3_5_VL = replace(_QWEN2_VL, text_model="qwen3_5_text", unused_modules=("mtp",))
+_QWEN3_5_ALONE = Family(text_model="qwen3_5_text", unused_modules=("mtp", "visual"))
 _NUMBERED_CLIPS = (
     "{% macro turn(role) %}<|im_start|>{{ role }}\n{{ caller() }}<|im_end|>\n{% endmacro %}"
     "{% if messages[0].role != 'system' %}"
@@ -321,6 +324,8 @@ FAMILIES = {
     "qwen2_5_vl": _QWEN2_VL,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": replace(_QWEN3_VL, text_model="qwen3_vl_moe_text"),
+    "qwen3_5": _QWEN3_5_VL,
+    "qwen3_5_moe": replace(_QWEN3_5_VL, text_model="qwen3_5_moe_text"),
     "gemma3": Family(
         text_model="gemma3_text",
         media_kinds=("image",),
@@ -353,5 +358,7 @@ FAMILIES = {
     "qwen2": Family(text_model="qwen2"),
     "qwen3": Family(text_model="qwen3"),
     "qwen3_moe": Family(text_model="qwen3_moe"),
+    "qwen3_5_text": _QWEN3_5_ALONE,
+    "qwen3_5_moe_text": replace(_QWEN3_5_ALONE, text_model="qwen3_5_moe_text"),
     "gemma3_text": Family(text_model="gemma3_text"),
 }

@@ -17,6 +17,8 @@ _ADAPTERS = {
     "qwen2_5_vl": "qwen.qwen2_5_vl.Qwen25VL",
     "qwen2_audio": "qwen.qwen2_audio.Qwen2Audio",
     "qwen2_vl": "qwen.qwen2_vl.Qwen2VL",
+    "qwen3_5": "qwen.qwen3_5.Qwen35",
+    "qwen3_5_moe": "qwen.qwen3_5.Qwen35Moe",
     "qwen3_vl": "qwen.qwen3_vl.Qwen3VL",
     "qwen3_vl_moe": "qwen.qwen3_vl_moe.Qwen3VLMoe",
     "smolvlm": "smolvlm.SmolVLM",

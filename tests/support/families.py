@@ -15,6 +15,7 @@ from tests.support.recipes import RECIPES
 FAMILIES = {name: recipe.kinds for name, recipe in RECIPES.items()}
 
 _SOURCES = ("families.py", "recipes.py", "vocabularies.py", "tiny_model.py")
+_OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 
 def seeded_checkpoint(name, resaved=False):
@@ -92,8 +93,10 @@ def _seed(model, controls):
     for module_name, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             weight.normal_(generator=random)
-            if weight.ndim == 1:
-                one_is_added = type(module).__name__ == "Gemma3RMSNorm"
+            if name == "A_log":  # from heads that forget at once to some that hardly do
+                weight.copy_(torch.linspace(1, -7, len(weight)))
+            elif weight.ndim == 1:
+                one_is_added = type(module).__name__ in _OFFSET_NORMS
                 weight.mul_(0.1).add_(name == "weight" and not one_is_added)
             else:
                 gain = 1.5 if module_name.endswith(("q_proj", "k_proj")) else 1.0

@@ -89,6 +89,8 @@ CASES = {
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
     "qwen3_vl_moe": {name: _QWEN_VL[name] for name in ("video", "video and image")},
+    "qwen3_5": {name: _QWEN_VL[name] for name in ("two images", "video", "video and image")},
+    "qwen3_5_moe": {name: _QWEN_VL[name] for name in ("video", "video and image")},
     "internvl": _INTERNVL,
     "internvl-large": {name: _INTERNVL[name] for name in ("video", "video and image")},
     "gemma3": _IMAGES | {"pan and scan": Case((_TALL, _ASK), {"do_pan_and_scan": True})},
@@ -103,8 +105,8 @@ REAL_VIDEO_CASE = Case((_LONG, _ASK), {"num_frames": 2})
 
 
 def processor_of(family):
-    """Second recipes and those with experts are held to the processor of the plain form."""
-    return family.partition("-")[0].removesuffix("_moe")
+    """Second recipes and those with experts have the plain form's. Qwen3.5 has Qwen3-VL's."""
+    return family.partition("-")[0].removesuffix("_moe").replace("qwen3_5", "qwen3_vl")
 
 
 @functools.cache

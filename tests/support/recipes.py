@@ -5,7 +5,7 @@ the hidden size's share, windows, rotary sections, and which layers do what.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.support import vocabularies
 
@@ -133,6 +133,8 @@ _GRANITE = {
 _GRANITE_4 = _GRANITE | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}
 _GRANITE_EXPERTS = {"intermediate_size": 44, "num_local_experts": 12, "num_experts_per_tok": 3}
 _QWEN3_EXPERTS = {"moe_intermediate_size": 36, "num_experts": 20, "num_experts_per_tok": 4}
+_QWEN3_5_EXPERTS = _QWEN3_EXPERTS | {"num_experts_per_tok": 5, "tie_word_embeddings": False}
+_QWEN3_5_EXPERTS |= {"shared_expert_intermediate_size": 44}
 _DYNAMIC = {"rope_type": "dynamic", "type": "dynamic", "factor": 2.0}
 
 
@@ -170,6 +172,39 @@ def _qwen3_vl(class_prefix, model_type, text, **more):
         },
         **more,
     )
+
+
+def _qwen3_5_text(model_type, heads, kv_heads, key_heads, value_heads, **more):
+    """The first of two stages has no attention. With 3 key heads, two tensor ranks share one."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    return _text(80, heads, kv_heads, model_type=model_type, head_dim=64, **more) | {
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 20,
+        "attn_output_gate": True,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": rope,
+    }
+
+
+def _with_draft_layer(name, weight):
+    """Enough of `mtp`, which transformers does not build, to be mistaken for the model's own."""
+    drafts = {"mtp.norm.weight": weight + 1} if name.endswith("model.norm.weight") else {}
+    return {name: weight} | drafts
+
+
+def _qwen3_5(class_prefix, text):
+    model_type = text["model_type"].removesuffix("_text")
+    recipe = _qwen3_vl(class_prefix, model_type, text, old_layout=_with_draft_layer)
+    rope = text["rope_parameters"] | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    vision = {"depth": 2, "out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    parts = {
+        "text_config": text | {"rope_parameters": rope},
+        "vision_config": recipe.config["vision_config"] | vision,
+    }
+    return replace(recipe, config=recipe.config | parts)
 
 
 def _internvl(text, vision, files=(), **more):
@@ -328,6 +363,26 @@ RECIPES = {
         _text(64, 4, 1, head_dim=32, tie_word_embeddings=False, norm_topk_prob=True)
         | _QWEN3_EXPERTS,
         old_layout=_transposed_experts,
+    ),
+    "qwen3_5": _qwen3_5(
+        "Qwen3_5", _qwen3_5_text("qwen3_5_text", 6, 1, 3, 9, tie_word_embeddings=True)
+    ),
+    "qwen3_5_moe": _qwen3_5(
+        "Qwen3_5Moe", _qwen3_5_text("qwen3_5_moe_text", 4, 2, 2, 4, **_QWEN3_5_EXPERTS)
+    ),
+    "qwen3_5_text": Recipe(
+        "Qwen3_5ForCausalLM",
+        vocabularies.QWEN,
+        _qwen3_5_text("qwen3_5_text", 4, 1, 4, 4),
+        _QWEN_ENDS,
+        old_names={"model.": "model.language_model."},
+    ),
+    "qwen3_5_moe_text": Recipe(
+        "Qwen3_5MoeForCausalLM",
+        vocabularies.QWEN,
+        _qwen3_5_text("qwen3_5_moe_text", 2, 1, 1, 4, **_QWEN3_5_EXPERTS),
+        _QWEN_ENDS,
+        old_layout=_tensor_per_expert,
     ),
     "internvl": _internvl(
         _text(224, 14, 2, model_type="qwen2", rope_scaling=_DYNAMIC, **_QWEN2),

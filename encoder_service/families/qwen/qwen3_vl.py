@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
@@ -47,13 +47,15 @@ class Qwen3VL(QwenVL):
         images = setup.read_processor("image_processor", QwenPreprocessing)
         videos = setup.read_processor("video_processor", Qwen3VideoPreprocessing)
         super().__init__(setup, config, self._TOWER, images, videos)
-        self._row_width *= 1 + len(config.vision_config.deepstack_visual_indexes)
+        self._row_width *= 1 + len(self._deep_mergers())
+
+    def _deep_mergers(self) -> dict[int, nn.Module]:
+        """By the block whose output each one takes."""
+        vision = self._vision
+        return dict(zip(vision.deepstack_visual_indexes, vision.deepstack_merger_list, strict=True))
 
     def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
-        vision, deep_stack = self._vision, []
-        mergers = dict(
-            zip(vision.deepstack_visual_indexes, vision.deepstack_merger_list, strict=True)
-        )
+        vision, mergers, deep_stack = self._vision, self._deep_mergers(), []
         states = states + each_alone(self._position_embeddings, grids.split(1))
         for depth, block in enumerate(vision.blocks):
             states = block(states, lengths, rotary)

@@ -18,7 +18,7 @@ from tests.support.clips import melody
 from tests.support.engines import answer, bits
 from tests.support.families import FAMILIES, reference_model, seeded_checkpoint
 from tests.support.family_engines import VOCABULARY, both_services, logprobs_of, request_of
-from tests.support.media_cases import CASES, RECORDED, Case, File, in_full, recorded
+from tests.support.media_cases import CASES, RECORDED, Case, File, in_full, processor_of, recorded
 
 pytestmark = pytest.mark.ci
 
@@ -122,7 +122,7 @@ def test_token_ids_are_equal_and_logits_agree(family, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [(family, name) for family, name in SERVED if "_vl" in family]
+    ("family", "name"), [(f, name) for f, name in SERVED if processor_of(f).endswith("_vl")]
 )
 def test_rotary_positions_are_equal(family, name):
     given = recorded_inputs(family, name)

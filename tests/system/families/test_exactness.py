@@ -10,11 +10,11 @@ from splitserve import join_replies
 from tests.support.engines import answer, bits
 from tests.support.families import FAMILIES
 from tests.support.family_engines import both_services, least_cache_tokens, request_of
-from tests.support.matrix import ALONE, name_of, rescoring
+from tests.support.matrix import ALONE, INPROC, name_of, rescoring
 from tests.support.media_cases import Case, File
 
 # Any two prompts fit together, and no two answers do. In the longer context every prompt crosses
-# the CPU's first attention split, at 256.
+# the CPU's first attention split and the first saved state, both at 256.
 SHORT, LONG = 256, 768
 SHAPES = {"image": ((200, 90),), "video": (4, 2, (64, 64)), "audio": (1.5,)}
 WORDS = "Count them: one, two, three, 10, 200. "  # so that a shared page ends after the media
@@ -48,16 +48,20 @@ def alone(family, context):
     return asyncio.run(ask())
 
 
+def runs(family):
+    """The short context holds no saved state, so a recurrent model would have no prefix hit."""
+    ci, long = pytest.mark.ci, pytest.mark.long
+    if not family.startswith("qwen3_5"):
+        yield pytest.param(family, INPROC, SHORT, marks=ci)
+    yield pytest.param(family, INPROC, LONG, marks=ci if family == "qwen3_5_moe" else long)
+    yield pytest.param(family, {"executor": "process", "pp": 2, "tp": 2}, LONG, marks=long)
+
+
 @pytest.mark.parametrize(
-    ("placement", "context"),
-    [
-        pytest.param({"executor": "inproc"}, SHORT, marks=pytest.mark.ci),
-        pytest.param({"executor": "inproc"}, LONG, marks=pytest.mark.long),
-        pytest.param({"executor": "process", "pp": 2, "tp": 2}, LONG, marks=pytest.mark.long),
-    ],
+    ("family", "placement", "context"),
+    [run for family in FAMILIES for run in runs(family)],
     ids=lambda value: name_of(value) if isinstance(value, dict) else None,
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, context):
     requests, expected = alone(family, context)
     crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement
