@@ -220,6 +220,7 @@ class AsyncEngine:
             media_kinds=model.spec.media_kinds,
             fingerprint=fingerprint(digest, model.dtype, *parts),
             checkpoint_digest=digest,
+            quantization=model.quantization or "",
         )
 
     def status(self) -> Status:

@@ -9,6 +9,8 @@ from decoder_service.models.layer import weight_shapes
 from decoder_service.models.spec import ModelSpec
 from shared.model import activations
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.scheme import read_scheme
+from shared.model.quantization.stored import StoredWeights
 from splitserve.protocol.errors import StartupError
 
 _EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_embeddings"
@@ -16,11 +18,11 @@ _EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_em
 
 def describe_model(checkpoint: Checkpoint) -> ModelSpec:
     """Read the checkpoint's config and weight names, and refuse what cannot be served as it is."""
-    family = _family(checkpoint.config)
+    family, stored = _family(checkpoint.config), StoredWeights(checkpoint)
     others = *family.encoder_modules, *family.unused_modules
     names = {
         name
-        for name in checkpoint.names()
+        for name in stored.names
         if name.removeprefix("model.").partition(".")[0] not in others
         # Old checkpoints saved the rotary frequencies, which follow from the config.
         and not name.endswith("rotary_emb.inv_freq")
@@ -38,16 +40,17 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         first = next(index for index, kind in enumerate(spec.feed_forwards) if kind != "dense")
         layer = f"{spec.weight_prefix}layers.{first}."
         layout = find_layout(
-            spec, lambda name: checkpoint.shape(layer + name) if layer + name in names else None
+            spec, lambda name: stored.shape(layer + name) if layer + name in names else None
         )
         spec = msgspec.structs.replace(spec, expert_names=layout)
-    _check_weights(spec, names)
+    _check_weights(spec, names, stored.spare_biases)
     return spec
 
 
 def check_config(config: Config) -> None:
     """Refuse all that `describe_model` would refuse without a look at the weights."""
     _checked_spec(config, _family(config), names={_EMBEDDING})
+    read_scheme(config)
 
 
 def _family(config: Config) -> Family:
@@ -174,9 +177,10 @@ def _locate(names: set[str], tied: bool) -> tuple[str, str]:
     return embedding.removesuffix(_EMBEDDING), min(heads, default=embedding if tied else _HEAD)
 
 
-def _check_weights(spec: ModelSpec, names: set[str]) -> None:
+def _check_weights(spec: ModelSpec, names: set[str], spare: set[str]) -> None:
     expected = weight_shapes(spec).keys()
-    for problem, odd in (("lacks the", expected - names), ("has the unknown", names - expected)):
+    unknown = names - expected - spare
+    for problem, odd in (("lacks the", expected - names), ("has the unknown", unknown)):
         if odd:
             raise StartupError(_mismatch(problem, odd))
 

@@ -12,7 +12,6 @@ from splitserve.protocol.errors import StartupError
 
 # Each with the value that turns it off.
 _UNIMPLEMENTED: Config = {
-    "quantization_config": None,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "rope_interleaved": False,

@@ -10,6 +10,8 @@ from decoder_service.models.description import check_config
 from decoder_service.models.families import FAMILIES
 from decoder_service.models.layer import weight_shapes
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.scheme import read_scheme
+from shared.model.quantization.stored import StoredWeights
 from shared.model.snapshot import TOKENIZER_FILES, TOWER_FILES, Files
 from shared.model.tower_hash import TowerHash, plain_name
 from shared.region import Geometry
@@ -47,8 +49,18 @@ class ServedModel:
             )
         return cls._of(checkpoint, spec, checkpoint.dtype(settings.dtype), max_length)
 
+    @property
+    def quantization(self) -> str | None:
+        return _quantization(self.checkpoint)
+
     def with_weights(self, checkpoint: Checkpoint) -> Self:
         """In the same dtype. Raises StartupError for a model that the ranks were not built for."""
+        if method := self.quantization or _quantization(checkpoint):
+            whose = "The served weights are" if self.quantization else "They are"
+            raise StartupError(
+                f"{whose} quantised with {method}, and only floats are replaced in place; "
+                "restart the server with these."
+            )
         spec = describe_model(checkpoint)
         served = asdict(self.spec)
         for name, value in asdict(spec).items():
@@ -67,7 +79,7 @@ class ServedModel:
         modules = FAMILIES[self.spec.family].encoder_modules
         names = {
             plain: name
-            for name in self.checkpoint.names()
+            for name in StoredWeights(self.checkpoint).names
             if (plain := plain_name(name)).partition(".")[0] in modules
             and not name.endswith(_DERIVED)
         }
@@ -97,6 +109,11 @@ class ServedModel:
         elif not (blocks := settings.region_size // block_bytes):
             raise StartupError(f"--region-size is below one block, {block_bytes} bytes; raise it.")
         return Geometry(blocks, BLOCK_ROWS, row_bytes)
+
+
+def _quantization(checkpoint: Checkpoint) -> str | None:
+    scheme = read_scheme(checkpoint.config)
+    return scheme.method if scheme else None
 
 
 def _check_weight(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:

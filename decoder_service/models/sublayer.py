@@ -5,7 +5,7 @@ reads its weight names before any rank starts, so it must not import torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from decoder_service.models.spec import ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from shared.model.quantization.matrix import Matrix
     from shared.ops import AttentionMetadata, Ops, Routing
     from shared.ops.states import StateMetadata
 
@@ -51,9 +52,12 @@ class LayerReader(Protocol):
     def floats(self, *parts: tuple[str, slice]) -> "Tensor":
         """These (name, rows) end to end, in float32 on the device, never rounded to the dtype."""
 
+    def matrices(self, name: str, transposed: bool = False) -> "Sequence[Matrix]":
+        """For `Ops.pack`: a matrix, or each of a stack. If it is quantised, it stays so."""
+
     def norm(self, name: str) -> "Tensor": ...
 
-    def linear(self, *parts: tuple[str, slice]) -> "tuple[Tensor, Tensor | None]":
+    def linear(self, *parts: tuple[str, slice]) -> "tuple[Matrix, Tensor | None]":
         """The weight and the bias of these (name, output columns), side by side."""
 
     def indices(self, values: list[int]) -> "Tensor":

@@ -1,6 +1,6 @@
 """Reads one rank's share of a checkpoint, and packs it for the kernels."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,8 +10,11 @@ from decoder_service.models.layer import Layer, weight_shapes
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from shared import heap
+from shared.model.quantization.layouts import QuantizedTensor, check_weight, naming
+from shared.model.quantization.matrix import Matrix, concatenate
 from shared.ops import Ops, Weight
-from splitserve.protocol.errors import StartupError
+
+Source = Callable[[str], Tensor | QuantizedTensor]  # by the weight's name in the checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,7 @@ class Weights:
 class _Reader:
     """A `LayerReader`, for the tensors whose names begin with `prefix`."""
 
-    read: Callable[[str], Tensor | None]  # None: the model has no such tensor
+    read: Callable[[str], Tensor | QuantizedTensor | None]  # None: the model has no such tensor
     dtype: torch.dtype
     spec: ModelSpec
     shard: Shard
@@ -57,6 +60,15 @@ class _Reader:
     def tensor(self, name: str) -> Tensor:
         return self._stored(name).to(self.dtype)
 
+    def matrices(self, name: str, transposed: bool = False) -> Sequence[Matrix]:
+        tensor = self.read(self.prefix + name)
+        assert tensor is not None, name
+        if isinstance(tensor, Tensor):
+            tensor = tensor.to(self.dtype)
+            return (tensor.mT if transposed else tensor).unbind() if tensor.ndim > 2 else [tensor]
+        with naming(self.prefix + name):
+            return tensor.matrices(self.dtype, transposed)
+
     def floats(self, *parts: tuple[str, slice]) -> Tensor:
         joined = torch.cat([self._stored(name)[rows].float() for name, rows in parts])
         return joined.to(self.ops.device)
@@ -64,12 +76,13 @@ class _Reader:
     def norm(self, name: str) -> Tensor:
         return (self.tensor(f"{name}.weight").float() + self.spec.norm_offset).to(self.ops.device)
 
-    def linear(self, *parts: tuple[str, slice]) -> tuple[Tensor, Tensor | None]:
-        weight = torch.cat([self.tensor(f"{name}.weight")[outputs] for name, outputs in parts])
+    def linear(self, *parts: tuple[str, slice]) -> tuple[Matrix, Tensor | None]:
+        whole = {name: self.matrices(f"{name}.weight")[0] for name in dict(parts)}
+        weight = concatenate([whole[name][outputs] for name, outputs in parts])
         biases = [
             bias[outputs].to(self.dtype)
             for name, outputs in parts
-            if (bias := self.read(f"{self.prefix}{name}.bias")) is not None
+            if isinstance(bias := self.read(f"{self.prefix}{name}.bias"), Tensor)
         ]
         return weight, torch.cat(biases) if biases else None
 
@@ -79,13 +92,12 @@ class _Reader:
     def _stored(self, name: str) -> Tensor:
         tensor = self.read(self.prefix + name)
         assert tensor is not None, name
-        return tensor
+        return tensor if isinstance(tensor, Tensor) else tensor.widened()
 
 
 def load_weights(
-    source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
+    source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
 ) -> Weights:
-    """`source` gives a tensor by its name in the checkpoint."""
     reader = _reader(source, spec, shard, dtype, ops)
     # The two largest go first, so that their temporary copies do not come on top of the layers.
     head = _head(reader) if shard.last else None
@@ -96,7 +108,7 @@ def load_weights(
 
 
 def overwrite_weights(
-    weights: Weights, source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, ops: Ops
+    weights: Weights, source: Source, spec: ModelSpec, shard: Shard, ops: Ops
 ) -> None:
     """No tensor moves, so graphs stay valid. Only one layer at a time is in memory twice."""
 
@@ -113,21 +125,14 @@ def overwrite_weights(
         overwrite(layer.tensors(), _layer(reader, layer.index).tensors())
 
 
-def _reader(
-    source: Callable[[str], Tensor], spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
-) -> _Reader:
+def _reader(source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops) -> _Reader:
     shapes = weight_shapes(spec)
 
-    def read(name: str) -> Tensor | None:
+    def read(name: str) -> Tensor | QuantizedTensor | None:
         if name not in shapes:
             return None
         tensor = source(name)
-        # Floats of one byte are quantised, and mean nothing without their scales.
-        if tensor.shape != shapes[name] or not tensor.is_floating_point() or tensor.itemsize == 1:
-            raise StartupError(
-                f"The weight {name!r} is {tensor.dtype} {tuple(tensor.shape)}, but the config "
-                f"implies floats of shape {shapes[name]}; check that the two belong together."
-            )
+        check_weight(name, tensor, shapes[name])
         return tensor
 
     return _Reader(read, dtype, spec, shard, ops)
@@ -139,7 +144,7 @@ def _head(reader: _Reader) -> Head:
         reader.norm(f"{spec.weight_prefix}norm") * spec.logit_scale
     )  # float32, unlike the product's
     own = reader.shard.columns(spec.vocab_size).own
-    return Head(norm, reader.ops.pack(reader.tensor(spec.head_weight)[own]))
+    return Head(norm, reader.ops.pack(reader.matrices(spec.head_weight)[0][own]))
 
 
 def _embedding(reader: _Reader) -> Tensor:

@@ -19,6 +19,7 @@ from encoder_service.tower.attention import Lengths
 from encoder_service.tower.layers import LAYERS, Rotary
 from encoder_service.tower.modules import LEAVES, Buffers
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.stored import StoredWeights
 from shared.model.tower_hash import TowerHash
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
@@ -44,22 +45,23 @@ def load_weights(
     """Fill a module that was built on the meta device, and add its weights to `hashed`.
 
     Its weights lie under the first of `prefixes` that the checkpoint uses, with or without the
-    "model." that transformers 5 puts in front.
+    "model." that transformers 5 puts in front. Quantised ones are widened.
     """
     prefixes = tuple(lead + prefix for prefix in prefixes for lead in ("model.", ""))
-    stored = {name for name in checkpoint.names() if name.startswith(prefixes)}
+    source = StoredWeights(checkpoint)
+    stored = {name for name in source.names if name.startswith(prefixes)}
     prefix = next((p for p in prefixes if any(n.startswith(p) for n in stored)), prefixes[0])
     wanted = module.state_dict()
     derived = dict(module.named_buffers())  # which old checkpoints saved too
-    if left_over := stored - {prefix + name for name in wanted | derived}:
+    if left_over := stored - source.spare_biases - {prefix + name for name in wanted | derived}:
         raise StartupError(
             f"The checkpoint has a weight, '{min(left_over)}', that its config does not "
             "call for; check that the two belong together."
         )
     weights = {}
     for name, blank in wanted.items():
-        weight = checkpoint.tensor(prefix + name)
-        if weight.shape != blank.shape or not weight.is_floating_point():
+        weight = source.floats(prefix + name)
+        if weight.shape != blank.shape or not weight.is_floating_point() or weight.itemsize == 1:
             raise StartupError(
                 f"The weight '{prefix}{name}' has shape {list(weight.shape)} in {weight.dtype}, "
                 f"but the config calls for floats of shape {list(blank.shape)}; check that the two "

@@ -7,6 +7,7 @@ from blake3 import blake3
 from msgspec import msgpack
 
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.stored import StoredWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,9 +24,9 @@ class TowerHash:
     def of(cls, checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Self:
         import torch
 
-        hashed = cls()
+        hashed, weights = cls(), StoredWeights(checkpoint)
         for name in names:
-            hashed.add(name, checkpoint.tensor(name).to(getattr(torch, dtype)))
+            hashed.add(name, weights.floats(name).to(getattr(torch, dtype)))
         return hashed
 
     def add(self, name: str, weight: "Tensor") -> None:

@@ -178,7 +178,7 @@ class Ops(ABC):
     def _lay_out_words(self, experts: list[list[Tensor]], word_bytes: int) -> Tensor:
         """Codes, scales or zero points [out, n]. So many bytes of a row must stay together."""
         stacked = torch.stack([matrix for parts in experts for matrix in parts])
-        return stacked.unflatten(0, (len(experts), -1)).to(self.device)
+        return stacked.view(len(experts), -1, *stacked.shape[1:]).to(self.device)
 
     @abstractmethod
     def linear(

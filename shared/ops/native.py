@@ -143,10 +143,9 @@ class NativeOps(Ops):
 
     def _lay_out_biases(self, biases: Tensor) -> Tensor:
         parts, columns = biases.shape
-        padded = functional.pad(
-            biases, (0, _panel_count(columns, parts) * _PANEL // parts - columns)
-        )
-        return padded.unflatten(1, (-1, _PANEL)).transpose(0, 1).contiguous()
+        width = _panel_count(columns, parts) * _PANEL // parts
+        padded = functional.pad(biases, (0, width - columns))
+        return padded.view(parts, -1, _PANEL).transpose(0, 1).contiguous()
 
     def _lay_out_words(self, experts: list[list[Tensor]], word_bytes: int) -> Tensor:
         first, parts = experts[0][0], len(experts[0])

@@ -236,6 +236,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     media_kinds: tuple[str, ...]
     fingerprint: str
     checkpoint_digest: str = ""
+    quantization: str = ""
 
 
 class TokenizerInfo(Struct, frozen=True, kw_only=True):

@@ -983,6 +983,7 @@ class ModelInfo(_message.Message):
     MEDIA_KINDS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_DIGEST_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     family: _builtins.str
     """The architecture, such as "idefics3"."""
     dtype: _builtins.str
@@ -995,6 +996,8 @@ class ModelInfo(_message.Message):
     """Servers with equal fingerprints give equal bits for equal requests."""
     checkpoint_digest: _builtins.str
     """A hash of the weights and their configuration alone, which an upgrade does not change."""
+    quantization: _builtins.str
+    """How the weights are quantised, such as "fp8" or "awq". Empty if they are not."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that the server answers to."""
@@ -1014,10 +1017,11 @@ class ModelInfo(_message.Message):
         media_kinds: _abc.Iterable[_builtins.str] | None = ...,
         fingerprint: _builtins.str = ...,
         checkpoint_digest: _builtins.str = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "dtype", b"dtype", "family", b"family", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "media_kinds", b"media_kinds", "names", b"names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "dtype", b"dtype", "family", b"family", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "media_kinds", b"media_kinds", "names", b"names", "quantization", b"quantization", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

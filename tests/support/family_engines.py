@@ -17,8 +17,9 @@ _RECORDS = {record.kind: record for record in (Image, Video, Audio)}
 
 
 @asynccontextmanager
-async def both_services(family, resaved=False, **settings):
-    folder = seeded_checkpoint(family, resaved)
+async def both_services(family, resaved=False, folder=None, **settings):
+    """`folder` has another checkpoint of the family."""
+    folder = folder or seeded_checkpoint(family, resaved)
     settings = {"executor": "inproc", "kv_cache_tokens": 8192} | settings
     async with AsyncExitStack() as stack:
         if FAMILIES[family]:

@@ -4,7 +4,7 @@ Every tensor rank routes for itself and holds a share of each expert's columns, 
 are equal under any routing, and nothing is summed across them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,8 @@ from decoder_service.models.sublayer import (
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from shared.model.quantization.matrix import Matrix
 
 
 _SHARED_GATE = "mlp.shared_expert_gate.weight"
@@ -102,11 +104,11 @@ class Experts(Sublayer):
         self._spec, self._experts = spec, spec.experts
         self._columns = shard.columns(spec.experts.size)
 
-        def matrices(name: str) -> "list[Tensor]":
+        def matrices(name: str) -> "Sequence[Matrix]":
             """Each expert's [out, in]."""
             if not names.stacked:
-                return [reader.tensor(name.format(i)) for i in range(self._experts.count)]
-            return [matrix.T if names.transposed else matrix for matrix in reader.tensor(name)]
+                return [reader.matrices(name.format(i))[0] for i in range(self._experts.count)]
+            return reader.matrices(name, names.transposed)
 
         own, gates = self._columns.own, matrices(names.gate)
         fused = names.gate == names.up

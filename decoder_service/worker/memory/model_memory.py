@@ -20,6 +20,7 @@ from decoder_service.worker.runner import ModelRunner
 from shared import cores
 from shared.device import Device, MemoryUsage
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.stored import StoredWeights
 from shared.ops import Ops, load_ops
 from shared.ops.autotune import PLAIN, autotune
 from shared.ops.tuning import choose_tiles
@@ -118,8 +119,8 @@ class ModelMemory:
         spec, shard, ops = self._config.spec, self._config.shard, self._ops
         if wanted.weights == "device":
             if self._weights is None:
-                checkpoint = Checkpoint(self._config.folder)
-                self._weights = load_weights(checkpoint.tensor, spec, shard, self._dtype, ops)
+                source = StoredWeights(Checkpoint(self._config.folder)).read
+                self._weights = load_weights(source, spec, shard, self._dtype, ops)
             elif self._bring_back is not None:
                 self._bring_back()
                 self._bring_back = None

@@ -8,8 +8,6 @@ from splitserve.protocol.records import ModelInfo
 from splitserve.tools.batch.items import BatchItem, Source
 from splitserve.tools.batch.results import VERSION, Origin, Result, ResultFile
 
-_QUANTIZATION = None  # no server quantises, so `ModelInfo` has no such field to read
-
 
 def origin_of(item: BatchItem, source: Source, model: ModelInfo) -> Origin:
     return Origin(
@@ -20,7 +18,7 @@ def origin_of(item: BatchItem, source: Source, model: ModelInfo) -> Origin:
         checkpoint=model.checkpoint_digest,
         dtype=model.dtype,
         fingerprint=model.fingerprint,
-        quantization=_QUANTIZATION,
+        quantization=model.quantization or None,
         max_tokens=item.max_tokens,
     )
 
@@ -67,7 +65,7 @@ def one_for_each_item(results: list[Result]) -> list[Result]:
 
 
 def check_model(out: ResultFile, model: ModelInfo) -> None:
-    served = model.checkpoint_digest, model.dtype, _QUANTIZATION
+    served = model.checkpoint_digest, model.dtype, model.quantization or None
     for result in out.results:
         origin = result.origin
         if not result.failed and (origin.checkpoint, origin.dtype, origin.quantization) != served:

@@ -152,4 +152,7 @@ def _seeded(request: Request, item: BatchItem) -> Request:
 
 
 def _same_model(a: ModelInfo, b: ModelInfo) -> bool:
-    return (a.checkpoint_digest, a.dtype) == (b.checkpoint_digest, b.dtype)
+    return all(
+        getattr(a, name) == getattr(b, name)
+        for name in ("checkpoint_digest", "dtype", "quantization")
+    )

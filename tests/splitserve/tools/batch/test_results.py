@@ -167,7 +167,11 @@ def test_weights_dtype_and_quantization_decide_whether_the_model_is_the_same(pat
     )
     with ResultFile(path) as out:
         resume.check_model(out, upgraded)
-        for change in ({"checkpoint_digest": "other"}, {"dtype": "bfloat16"}):
+        for change in (
+            {"checkpoint_digest": "other"},
+            {"dtype": "bfloat16"},
+            {"quantization": "awq"},
+        ):
             with pytest.raises(InvalidRequestError, match="another model"):
                 resume.check_model(out, replace(upgraded, **change))
         out.append(BatchItem("c", "i"), replace(ORIGIN, quantization="int8"), 200, ANSWER)
