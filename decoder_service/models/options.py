@@ -20,6 +20,7 @@ _UNIMPLEMENTED: Config = {
     "add_cross_attention": False,
     "use_bidirectional_attention": False,
     "is_causal": True,
+    "attn_output_gate": True,
 }
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _PARTIAL = "partial_rotary_factor"

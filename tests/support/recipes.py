@@ -373,7 +373,7 @@ RECIPES = {
     "qwen3_5_text": Recipe(
         "Qwen3_5ForCausalLM",
         vocabularies.QWEN,
-        _qwen3_5_text("qwen3_5_text", 4, 1, 4, 4),
+        _qwen3_5_text("qwen3_5_text", 4, 1, 3, 3),
         _QWEN_ENDS,
         old_names={"model.": "model.language_model."},
     ),
