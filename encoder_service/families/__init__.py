@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from encoder_service.families.adapter import Adapter, Setup
+from shared.model.quantization.scheme import read_scheme
 from splitserve.protocol.errors import StartupError
 
 __all__ = ["Adapter", "Setup", "check_config", "load_adapter"]
@@ -32,11 +33,7 @@ def check_config(config: dict[str, Any]) -> None:
             f"There is no encoder for models of type {model_type!r}. One that takes only text "
             f"needs none; otherwise choose one of: {', '.join(_ADAPTERS)}."
         )
-    if config.get("quantization_config"):
-        raise StartupError(
-            "The model's config sets quantization_config, which is not implemented; use a "
-            "checkpoint without it."
-        )
+    read_scheme(config)
 
 
 def load_adapter(setup: Setup) -> Adapter[Any]:

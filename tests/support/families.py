@@ -24,8 +24,14 @@ def seeded_checkpoint(name, resaved=False):
     It has the config, weight names and shards of the family's published checkpoints. The `resaved`
     one holds the same model under the names that transformers uses today.
     """
+    folder = built_once(name, functools.partial(build_checkpoint, name, RECIPES[name]))
+    return folder / ("resaved" if resaved else "published")
+
+
+def built_once(name, build, *sources):
+    """A folder that `build` has filled. A change to one of `sources` gives a new one."""
     key = hashlib.sha256(version("transformers").encode())
-    for source in _SOURCES:
+    for source in *_SOURCES, *sources:
         key.update(Path(__file__).with_name(source).read_bytes())
     cache = Path(tempfile.gettempdir()) / f"splitserve-tests-{os.getuid()}" / key.hexdigest()[:16]
     folder = cache / name
@@ -36,9 +42,9 @@ def seeded_checkpoint(name, resaved=False):
             if not folder.exists():
                 draft = cache / f"{name}.draft"
                 shutil.rmtree(draft, ignore_errors=True)
-                _build(name, draft / "published", draft / "resaved")
+                build(draft)
                 draft.rename(folder)
-    return folder / ("resaved" if resaved else "published")
+    return folder
 
 
 @functools.cache
@@ -53,10 +59,10 @@ def reference_model(name):
     return model.requires_grad_(False)
 
 
-def _build(name, published, resaved):
+def build_checkpoint(name, recipe, folder):
     import transformers
 
-    recipe = RECIPES[name]
+    published, resaved = folder / "published", folder / "resaved"
     published.mkdir(parents=True)
     token_id = recipe.vocabulary.save(published).token_to_id
     config = {

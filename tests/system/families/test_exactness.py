@@ -31,11 +31,11 @@ def cases(family, context):
 
 
 @functools.cache
-def alone(family, context):
+def alone(family, context, folder):
     """The requests, which each fill most of the context, and their answers."""
 
     async def ask():
-        async with both_services(family, max_model_len=context, **ALONE) as engine:
+        async with both_services(family, folder=folder, max_model_len=context, **ALONE) as engine:
             requests = []
             for seed, case in enumerate(cases(family, context)):
                 prompt = (await answer(engine, request_of(case, max_tokens=1))).prompt_token_ids
@@ -63,12 +63,16 @@ def runs(family):
     ids=lambda value: name_of(value) if isinstance(value, dict) else None,
 )
 def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, context):
-    requests, expected = alone(family, context)
+    assert_exact_in_a_crowd(family, placement, context)
+
+
+def assert_exact_in_a_crowd(family, placement, context, folder=None):
+    requests, expected = alone(family, context, folder)
     crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement
     crowded["kv_cache_tokens"] = least_cache_tokens(family, **crowded)
 
     async def ask():
-        async with both_services(family, **crowded) as engine:
+        async with both_services(family, folder=folder, **crowded) as engine:
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
             again = [await answer(engine, requests[-2])]
             # In so small a cache, an answer evicts the window at the end of its own prompt.
