@@ -195,11 +195,14 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+    def route(
+        self, logits: Tensor, routing: Routing, renormalize: bool, scales: Tensor | None = None
+    ) -> None:
         """Fill `routing` with the experts of each row's largest `logits` [rows, experts].
 
         A tie goes to the lower id, and NaN counts as infinity. The weights are from the softmax
-        over all experts, or with `renormalize` over the chosen ones.
+        over all experts, or with `renormalize` over the chosen ones. Each is then multiplied by its
+        expert's entry in `scales`, which is float32.
         """
 
     @abstractmethod
@@ -223,7 +226,7 @@ class Ops(ABC):
     ) -> None:
         """out[row] = the sum of weights[row, i] * x[row * n + i], for i from 0 to n - 1 in turn.
 
-        The residual comes last, and may be `out`.
+        The residual comes last, and may be `out`. So may `x`, if n is 1.
         """
 
     @abstractmethod
@@ -272,6 +275,10 @@ class Ops(ABC):
     @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
         """x *= activation(gates). `x` may be an operand."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap). NaN stays NaN."""
 
     @abstractmethod
     def causal_conv(

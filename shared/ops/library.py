@@ -31,6 +31,7 @@ class Op(enum.IntEnum):
     GATE = 14
     CAUSAL_CONV = 15
     DELTA_RULE = 16
+    SOFT_CAP = 17
 
 
 def encode(op: Op, *fields: float) -> bytes:

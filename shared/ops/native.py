@@ -20,7 +20,7 @@ from shared.ops.sampling.launching import KernelSamplerOps
 from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, state_fields
 
 _PANEL = 16
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CODES = {"int4": 1, "int8": 2, "fp8": 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4, "sigmoid": 5}
@@ -173,10 +173,13 @@ class NativeOps(Ops):
         inputs = _matrix(x, count, weight.in_features)
         self._call(Op.LINEAR, count, *inputs, *results, *_product(weight, activation))
 
-    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+    def route(
+        self, logits: Tensor, routing: Routing, renormalize: bool, scales: Tensor | None = None
+    ) -> None:
         (count, chosen), experts = routing.experts.shape, logits.shape[1]
         results = routing.experts, routing.weights, *_groups(routing, experts)
-        self._call(Op.ROUTE, count, chosen, *_matrix(logits, count, experts), *results, renormalize)
+        weighing = renormalize, None if scales is None else _checked(scales, torch.float32, experts)
+        self._call(Op.ROUTE, count, chosen, *_matrix(logits, count, experts), *results, *weighing)
 
     def grouped_linear(
         self,
@@ -245,6 +248,9 @@ class NativeOps(Ops):
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
         matrices = *_matrix(x, *x.shape), *_matrix(gates, *x.shape)
         self._call(Op.GATE, *x.shape, *matrices, _ACTIVATIONS[activation])
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._call(Op.SOFT_CAP, *x.shape, *_matrix(x, *x.shape), float(cap))
 
     def causal_conv(
         self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata

@@ -123,12 +123,16 @@ class ReferenceOps(Ops):
             out[i] = y if residual is None else y + residual[i]
 
     @_one_thread()
-    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+    def route(
+        self, logits: Tensor, routing: Routing, renormalize: bool, scales: Tensor | None = None
+    ) -> None:
         for i, row in enumerate(logits):
             ranked = row.where(~row.isnan(), torch.inf).argsort(descending=True, stable=True)
             chosen = ranked[: routing.experts.shape[1]].sort().values
             routing.experts[i] = chosen
             routing.weights[i] = row[chosen].softmax(0) if renormalize else row.softmax(0)[chosen]
+        if scales is not None:
+            routing.weights.mul_(scales[routing.experts])
         experts = routing.experts.flatten()
         routing.order.copy_(experts.argsort(stable=True))
         routing.counts.copy_(experts.bincount(minlength=len(routing.counts)))
@@ -199,6 +203,11 @@ class ReferenceOps(Ops):
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
         for row, own in zip(x, gates, strict=True):
             row *= _each(_ACTIVATIONS[activation], own)
+
+    @_one_thread()
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        for row in x:
+            row.copy_(_each(torch.tanh, row / cap) * cap)
 
     @_one_thread()
     def causal_conv(

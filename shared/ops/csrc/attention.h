@@ -11,7 +11,7 @@ enum {
     GROUP_QUERIES = 16 * TILE_ROWS,
     // A tile may store whole panels past the last that was asked for.
     SCORE_STRIDE = SPLIT + MAX_TILE_PANELS * PANEL + PANEL,
-    VALUE_STRIDE = MAX_HEAD_DIM,
+    VALUE_STRIDE = MAX_HEAD_DIM + PANEL,
     QUERY_STRIDE = MAX_HEAD_DIM + PANEL,
 };
 

@@ -16,7 +16,7 @@ typedef int64_t i64;
 
 enum {
     PANEL = 16, // columns of a weight, or tokens of a KV page, that lie side by side
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
     MAX_TAPS = 8,
 };
 
@@ -25,6 +25,7 @@ enum op {
     ADJUST, TRUNCATE, DRAW, SCORE,                                     // the sampler
     ROUTE, WEIGHTED_SUM,                                               // experts
     GATE, CAUSAL_CONV, DELTA_RULE,                                     // hybrid models
+    SOFT_CAP,
 };
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
 enum codes { UNCODED, INT4, INT8, FP8 };
@@ -97,6 +98,7 @@ struct route {
     float *weights;
     struct groups groups;
     i64 renormalize;
+    const float *scales; // [experts], or NULL
 };
 
 struct weighted_sum {
@@ -121,6 +123,12 @@ struct gate {
     i64 count, width;
     struct matrix x, gates;
     i64 activation;
+};
+
+struct soft_cap {
+    i64 count, width;
+    struct matrix x;
+    double cap;
 };
 
 struct states {
@@ -240,6 +248,7 @@ struct call {
         struct norm norm;
         struct rope rope;
         struct gate gate;
+        struct soft_cap soft_cap;
         struct causal_conv causal_conv;
         struct delta_rule delta_rule;
         struct write_kv write_kv;

@@ -40,6 +40,8 @@ static void route_row(const void *argument, i64 row) {
     const float total = sum_of_lanes(sum);
     for (i64 i = 0; i < chosen; i += LANES)
         store_some(weights + i, chosen - i, softmax_terms(weights + i, chosen - i, top) / total);
+    if (call.scales)
+        for (i64 i = 0; i < chosen; i++) weights[i] *= call.scales[experts[i]];
 }
 
 static enum status route(const struct route *call, int threads) {

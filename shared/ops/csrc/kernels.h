@@ -37,6 +37,7 @@ enum status RUN(const struct call *call, int threads) {
     case CAUSAL_CONV: return causal_conv(&call->causal_conv, threads);
     case DELTA_RULE: return delta_rule(&call->delta_rule, threads);
     case GATE: return for_rows(gate_row, &call->gate, call->gate.count, call->gate.width, threads);
+    case SOFT_CAP: return soft_cap(&call->soft_cap, threads);
     case EMBED: return embed(&call->embed, threads);
     case NORM: return for_rows(norm_row, norm, norm->count, norm->heads * norm->width, threads);
     case ROPE: return for_rows(rope_row, rope, rope->count, rope->heads * rope->half, threads);

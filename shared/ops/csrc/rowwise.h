@@ -61,6 +61,25 @@ static void gate_row(const void *argument, i64 row) {
     }
 }
 
+// A task is a stretch of one row, since a step may have a single row of logits.
+static void soft_cap_stretch(const void *argument, i64 task) {
+    const struct soft_cap call = *(const struct soft_cap *)argument;
+    const i64 stretches = CEIL_DIV(call.width, TASK_FLOATS), start = task % stretches * TASK_FLOATS;
+    const i64 n = MIN(TASK_FLOATS, call.width - start);
+    const float cap = call.cap, slope = -2 * LOG2_E / call.cap;
+    float *x = row_of(call.x, task / stretches) + start;
+    for (i64 i = 0; i < n; i += LANES) {
+        bits raw = (bits)load_some(x + i, n - i, 0), sign = raw & 0x80000000;
+        vec fade = power_of_two((vec)(raw ^ sign) * slope);
+        store_some(x + i, n - i, (vec)((bits)((1 - fade) / (1 + fade) * cap) ^ sign));
+    }
+}
+
+static enum status soft_cap(const struct soft_cap *call, int threads) {
+    const i64 tasks = call->count * CEIL_DIV(call->width, TASK_FLOATS);
+    return for_rows(soft_cap_stretch, call, tasks, call->width, threads);
+}
+
 static void rope_row(const void *argument, i64 row) {
     const struct rope call = *(const struct rope *)argument;
     const i64 n = call.half;

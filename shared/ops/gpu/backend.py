@@ -26,7 +26,7 @@ from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
 from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, state_fields
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _BLOCK = 1024
 _NO_WINDOW = 2**30
 _ROW_PROGRAMS = 131  # a prime, so that the first rows of a prefill's runs go to different programs
@@ -104,7 +104,9 @@ class TritonOps(Ops):
             **_product_constants(weight, activation, tile),
         )
 
-    def route(self, logits: Tensor, routing: Routing, renormalize: bool) -> None:
+    def route(
+        self, logits: Tensor, routing: Routing, renormalize: bool, scales: Tensor | None = None
+    ) -> None:
         (count, chosen), expert_count = routing.experts.shape, logits.shape[1]
         routing.check(self.device, expert_count)
         self.launch(
@@ -112,6 +114,7 @@ class TritonOps(Ops):
             (count,),
             *(*self._matrix(logits, count, expert_count), expert_count),
             *(routing.experts, routing.weights),
+            None if scales is None else self._checked(scales, torch.float32, expert_count),
             CHOSEN=chosen,
             RENORMALIZE=renormalize,
             EXPERTS=triton.next_power_of_2(expert_count),
@@ -197,7 +200,7 @@ class TritonOps(Ops):
             self._checked(axes, torch.int32, half),
             *(self._checked(frequencies, torch.float32, half), half, float(gain)),
             *(*self._matrix(cos, count, half), *self._matrix(sin, count, half)),
-            BLOCK=_MAX_HEAD_DIM // 2,
+            BLOCK=triton.next_power_of_2(half),
         )
 
     def norm(
@@ -232,6 +235,11 @@ class TritonOps(Ops):
         fields = *self._operand(x, count, width), *self._matrix(gates, count, width), width
         grid = count, triton.cdiv(width, _BLOCK)
         self.launch(rowwise.gate, grid, *fields, ACTIVATION=activation, BLOCK=_BLOCK)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        count, width = x.shape
+        fields = *self._matrix(x, count, width), width, float(cap)
+        self.launch(rowwise.soft_cap, (count, triton.cdiv(width, _BLOCK)), *fields, BLOCK=_BLOCK)
 
     def causal_conv(
         self, x: Tensor, weight: Tensor, cache: StateCache, runs: StateMetadata

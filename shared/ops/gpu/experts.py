@@ -14,6 +14,7 @@ def route(
     expert_count: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,  # or None
     CHOSEN: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,  # their count, up to a power of two
@@ -28,8 +29,11 @@ def route(
     terms = tl.exp(x - tl.max(ranks, 0))
     total = tl.sum(tl.where(chosen, terms, 0.0) if RENORMALIZE else terms, 0)
     pairs = row * CHOSEN + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    shares = terms / total
+    if scales is not None:
+        shares *= tl.load(scales + ids, chosen, 0.0)
     tl.store(experts + pairs, ids, chosen)
-    tl.store(weights + pairs, terms / total, chosen)
+    tl.store(weights + pairs, shares, chosen)
 
 
 @kernel()

@@ -96,6 +96,17 @@ def gate(
     tl.store(at, tl.load(at, inside).to(tl.float32) * factors, inside)
 
 
+@kernel()
+def soft_cap(
+    x: tl.tensor, x_stride: tl.tensor, width: tl.tensor, cap: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = x + row * x_stride + columns, columns < width
+    y = tl.load(at, inside, 0.0)
+    fade = tl.exp(-2 * tl.abs(y) / cap)
+    tl.store(at, (1 - fade) / (1 + fade) * tl.where(y < 0, -cap, cap), inside)
+
+
 @inline
 def _rotate(
     low_at: tl.tensor, apart: tl.tensor, inside: tl.tensor, cos: tl.tensor, sin: tl.tensor

@@ -111,6 +111,8 @@ class AttentionShape(NamedTuple):
         return max(16, int(triton.next_power_of_2(self.head_dim)))
 
     def plain(self) -> AttentionTile:
+        if self.padded_dim > 256:  # the least that a product takes, and in float32 all that fits
+            return AttentionTile(16, 16, 8, 1 if self.dtype == torch.float32 else 2, 512)
         keys = min(64, (16 << 10) // (self.padded_dim * self.dtype.itemsize))
         small = self.dtype == torch.float32 or self.padded_dim > 128
         return AttentionTile(16 if small else 64, keys, 4, 2, 512)

@@ -74,7 +74,7 @@ class Sequence:
 
 @pytest.mark.parametrize(
     ("head_dim", "kv_head_of"),
-    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (8, [0] * 7)],
+    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (512, [0, 0]), (8, [0] * 7)],
 )
 def test_attention_matches_float64(ops, dtype, head_dim, kv_head_of):
     sequence = Sequence(ops, dtype, SPLIT + 19, head_dim, kv_head_of)

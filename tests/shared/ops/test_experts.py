@@ -35,6 +35,21 @@ def test_a_row_gets_its_best_experts_in_id_order_with_their_softmax(ops, shape, 
     torch.testing.assert_close(routing.weights.double(), weights, atol=1e-7, rtol=1e-5)
 
 
+def test_each_weight_is_multiplied_by_its_experts_scale_which_changes_no_choice(ops):
+    logits, scales = torch.randn(5, 21), 9 * torch.rand(21)
+    plain, scaled = routed(ops, logits, 4), Routing.empty(5, 4, 21, ops.device)
+    ops.route(logits, scaled, True, scales)
+    assert torch.equal(scaled.experts, plain.experts)
+    assert torch.equal(scaled.weights, plain.weights * scales[plain.experts])
+
+
+def test_a_sum_of_one_term_scales_rows_in_place(ops):
+    x, scale = torch.randn(3, 37), torch.tensor([0.3])
+    expected = x * scale
+    ops.weighted_sum(x, scale.expand(3, 1), x)
+    assert torch.equal(x, expected)
+
+
 def test_pairs_are_listed_by_expert_and_none_is_dropped(ops):
     logits = torch.randn(45, 31)  # more pairs than Triton takes in one turn
     logits[:, 3], logits[:, [0, 30]] = 9, -9

@@ -46,6 +46,16 @@ def test_gate_matches_float64(ops, activation):
     torch.testing.assert_close(x, expected.float())
 
 
+def test_soft_cap_matches_float64_and_keeps_what_is_not_a_number(ops):
+    wider = 40 * torch.randn(2, 16390)  # more than one thread takes at a time
+    x, edges = wider[:, 1:-2], wider[:, [0, -2]]
+    x[0, :6] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, 0, -1e-3])
+    expected = 30 * (x.double() / 30).tanh()
+    ops.soft_cap(x, 30)
+    torch.testing.assert_close(x, expected.float(), atol=6e-6, rtol=0, equal_nan=True)
+    assert torch.equal(wider[:, [0, -2]], edges)
+
+
 def test_a_head_is_normalised_and_rotated_alike_alone_and_among_others(ops):
     x, weight, (cos, sin) = torch.randn(3, 5 * 18), torch.randn(18), torch.randn(2, 3, 9)
 

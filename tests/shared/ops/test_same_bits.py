@@ -65,6 +65,10 @@ def gate(ops, dtype, width):
     return lambda x, at: into(x, lambda out: ops.gate(out, x, "sigmoid"))
 
 
+def soft_cap(ops, dtype, width):
+    return lambda x, at: into(x, lambda out: ops.soft_cap(out, 2.0))
+
+
 def recurrent(ops, dtype, width):
     """Each row decodes a sequence of its own. `test_recurrent.py` cuts longer runs."""
     history, states = state_cache(2 * ROWS, 3, width), state_cache(2 * ROWS, 2, 20 * 6)
@@ -112,7 +116,7 @@ CASES = [
         for kernel in (linear, gated_linear, experts, attention)
         for dtype in FULL_AND_HALF
     ),
-    *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, recurrent)),
+    *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, soft_cap, recurrent)),
 ]
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"), CASES, ids=lambda v: getattr(v, "__name__", str(v))

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 KERNELS = {
     *("embed", "rope_angles", "linear", "norm", "rope_kv", "attention", "merge"),
     *("route", "group", "grouped_linear", "weighted_sum"),
-    *("gate", "causal_conv", "delta_rule"),
+    *("gate", "soft_cap", "causal_conv", "delta_rule"),
     *("adjust", "truncate", "draw", "score"),
 }
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_86 has less than sm_80 itself
@@ -118,6 +118,8 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
         )
     routing, each = Routing.empty(rows, 8, 128, ops.device), makers(8 * rows, shift)[0](x.shape[1])
     ops.route(matrix(128), routing, renormalize=True)
+    ops.route(matrix(128), routing, renormalize=True, scales=torch.zeros(128))
+    ops.soft_cap(x, 30.0)
     ops.weighted_sum(each, routing.weights, x, x)
     ops.gate(matrix(x.shape[1], dtype), x, "sigmoid")
     runs, key_heads = StateMetadata(ints(), ints(), ints()), torch.zeros(heads, dtype=torch.int32)
@@ -171,7 +173,7 @@ def makers(rows, shift):
         *(
             pytest.param(products, dtype, head_dim, marks=pytest.mark.long)
             for dtype in ("float32", "bfloat16", "float16")
-            for head_dim in (16, 128, 256)
+            for head_dim in (16, 128, 256, 512)
         ),
     ],
 )
