@@ -115,8 +115,11 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
     feed_forwards, experts = options.read_experts(model, text)
     embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
     attention_scale = model.attention_scale or own.get("query_pre_attn_scalar", head_dim) ** -0.5
-    longest_span = config.get(*family.span_option) if family.span_option else 0
     vision = config.get("vision_config") or {}
+    longest_span = config.get(*family.span_option) if family.span_option else 0
+    if spans and family.media_kinds:  # the largest budget of rows that the tower has positions for
+        line = vision.get("position_embedding_size", 10240) // vision.get("pooling_kernel_size", 3)
+        longest_span = min(line, 1120)
     deep_layers = len(vision.get(*family.deep_option)) if family.deep_option else 0
     stated = [part[_TIED] for part in (config, section) if _TIED in part]
     prefix, head = _locate(names, tied=any(stated) if stated else own.get(_TIED, False))
@@ -125,7 +128,7 @@ def _read_config(config: Config, family: Family, names: set[str]) -> ModelSpec:
         media_kinds=family.media_kinds,
         row_width=hidden * (1 + deep_layers) if family.media_kinds else 0,
         deep_layers=deep_layers,
-        longest_span=family.optional_span if spans else longest_span,
+        longest_span=longest_span,
         vocab_size=own["vocab_size"],
         max_positions=max(own["max_position_embeddings"], stretched),
         layers=layers,

@@ -58,7 +58,6 @@ class Family:
     # These two are an option's name and its default.
     span_option: tuple[str, int] | None = None  # how many rows see each other both ways
     deep_option: tuple[str, tuple[int, ...]] | None = None  # vision layers that feed later layers
-    optional_span: int = 0  # the longest, if the text model's config asks for spans
     chat_template: str | None = None  # what its processor uses if the checkpoint gives it none
 
 
@@ -332,6 +331,12 @@ FAMILIES = {
         encoder_modules=("vision_tower", "multi_modal_projector"),
         span_option=("mm_tokens_per_image", 256),
     ),
+    "gemma4": Family(
+        text_model="gemma4_text",
+        media_kinds=("image",),
+        encoder_modules=("vision_tower", "embed_vision"),
+        unused_modules=("audio_tower", "embed_audio"),
+    ),
     "llava": Family(
         text_model="llama",
         text_model_varies=True,
@@ -361,4 +366,5 @@ FAMILIES = {
     "qwen3_5_text": _QWEN3_5_ALONE,
     "qwen3_5_moe_text": replace(_QWEN3_5_ALONE, text_model="qwen3_5_moe_text"),
     "gemma3_text": Family(text_model="gemma3_text"),
+    "gemma4_text": Family(text_model="gemma4_text"),
 }

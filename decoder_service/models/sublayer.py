@@ -7,7 +7,7 @@ reads its weight names before any rank starts, so it must not import torch.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from decoder_service.models.cache.shapes import CacheShape
 from decoder_service.models.shard import Shard, Split
@@ -41,7 +41,7 @@ class BufferShape(NamedTuple):
 class LayerReader(Protocol):
     """Reads one layer's weights. Names are relative to the layer, without `.weight`."""
 
-    spec: ModelSpec
+    spec: ModelSpec  # with this layer's shapes
     shard: Shard
     ops: "Ops"
     index: int  # of the layer, in the whole model
@@ -79,6 +79,9 @@ class ForwardBatch:
 class Sublayer(ABC):
     """Half a layer, with one rank's share of its weights. The layer adds norms and residuals."""
 
+    own_norms: ClassVar[bool] = False
+    """If so, the layer adds none, and gives it the whole hidden state as x, out and residual."""
+
     @staticmethod
     @abstractmethod
     def weight_shapes(spec: ModelSpec) -> Shapes:
@@ -93,7 +96,7 @@ class Sublayer(ABC):
 
     @abstractmethod
     def buffers(self) -> dict[str, BufferShape]:
-        """What it needs in `ForwardBatch.buffers`."""
+        """What it needs in `ForwardBatch.buffers`. Layers may differ in a buffer's width."""
 
     @abstractmethod
     def calls(

@@ -16,7 +16,7 @@ from decoder_service.models.program import Capture, Gather, Program, compile_pro
 from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
-from decoder_service.models.sublayer import AllGather, Call, ForwardBatch
+from decoder_service.models.sublayer import AllGather, BufferShape, Call, ForwardBatch
 from decoder_service.models.weights import Weights
 from shared.ops import AttentionMetadata, Ops, Routing
 from shared.ops.states import StateMetadata
@@ -71,8 +71,9 @@ class Transformer:
             index: buffer(spec.hidden_size)
             for index in range(shard.layers(spec).start, spec.deep_layers)
         }
-        shapes = {name: shape for each in weights.layers for name, shape in each.buffers().items()}
-        self._buffers = {name: buffer(*shape) for name, shape in shapes.items()}
+        users = *weights.layers, *filter(None, [weights.per_layer])
+        widest = dict(sorted(entry for user in users for entry in user.buffers().items()))
+        self._buffers = {name: buffer(*shape) for name, shape in widest.items()}
         self._routing = None
         if experts := spec.experts:
             self._routing = Routing.empty(max_rows, experts.chosen, experts.count, ops.device)
@@ -149,16 +150,22 @@ class Transformer:
         yield AllGather(hidden, self._hidden_columns)
 
     def _layer_calls(self, count: int, start: int, stop: int) -> Iterator[Call]:
-        if not start:
-            yield from self._rotary.calls(self._inputs.rotary_positions[:, :count])
-        buffers = {name: buffer[:count] for name, buffer in self._buffers.items()}
         angles, routing = self._rotary.angles(count), self._routing and self._routing.first(count)
         states = self._inputs.states and self._inputs.states.first(count)
         tables = [self._metadata(count, table) for table in range(len(self._inputs.page_tables))]
+
+        def batch(shapes: dict[str, BufferShape], table: int = 0) -> ForwardBatch:
+            buffers = {name: self._buffers[name][:count, : s.width] for name, s in shapes.items()}
+            return ForwardBatch(self._ops, tables[table], states, angles, buffers, routing)
+
+        hidden, per_layer = self.hidden[:count], self._weights.per_layer
+        if not start:
+            yield from self._rotary.calls(self._inputs.rotary_positions[:, :count])
+            if per_layer:
+                yield from per_layer.calls(batch(per_layer.buffers()), self._inputs.tokens, hidden)
         for layer in self._weights.layers[start:stop]:
             cache, table = self._caches[layer.index]
-            batch = ForwardBatch(self._ops, tables[table], states, angles, buffers, routing)
-            yield from layer.calls(batch, cache, self.hidden[:count])
+            yield from layer.calls(batch(layer.buffers(), table), cache, hidden)
 
     def _head_calls(self, count: int) -> Iterator[Call]:
         head, ops = self._weights.head, self._ops
@@ -168,4 +175,6 @@ class Transformer:
         columns = self._shard.columns(self._spec.vocab_size)
         yield functools.partial(ops.norm, hidden, head.norm, normed, self._spec.hidden_eps)
         yield functools.partial(ops.linear, normed, head.output, logits[:, columns.own])
+        if cap := self._spec.logit_cap:
+            yield functools.partial(ops.soft_cap, logits[:, columns.own], cap)
         yield AllGather(logits, columns)

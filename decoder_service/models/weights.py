@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from decoder_service.models.feed_forwards.per_layer import PerLayerEmbedding
 from decoder_service.models.layer import Layer, weight_shapes
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
@@ -34,6 +35,7 @@ class Weights:
     embedding: Tensor | None  # on the first stage
     layers: tuple[Layer, ...]
     head: Head | None  # on the last
+    per_layer: PerLayerEmbedding | None = None
 
     def tensors(self) -> Iterator[Tensor]:
         """All the memory that they hold."""
@@ -43,6 +45,8 @@ class Weights:
             yield from layer.tensors()
         if self.head is not None:
             yield from self.head.tensors()
+        if self.per_layer is not None:
+            yield from self.per_layer.tensors()
 
 
 @dataclass
@@ -99,12 +103,13 @@ def load_weights(
     source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
 ) -> Weights:
     reader = _reader(source, spec, shard, dtype, ops)
-    # The two largest go first, so that their temporary copies do not come on top of the layers.
+    # The largest go first, so that their temporary copies do not come on top of the layers.
+    per_layer = _per_layer(reader) if spec.per_layer else None
     head = _head(reader) if shard.last else None
     embedding = _embedding(reader) if shard.first else None
     layers = tuple(_layer(reader, index) for index in shard.layers(spec))
     heap.trim()
-    return Weights(dtype, embedding, layers, head)
+    return Weights(dtype, embedding, layers, head, per_layer)
 
 
 def overwrite_weights(
@@ -121,6 +126,8 @@ def overwrite_weights(
         overwrite(weights.head.tensors(), _head(reader).tensors())
     if weights.embedding is not None:
         weights.embedding.copy_(_embedding(reader))
+    if weights.per_layer is not None:
+        overwrite(weights.per_layer.tensors(), _per_layer(reader).tensors())
     for layer in weights.layers:
         overwrite(layer.tensors(), _layer(reader, layer.index).tensors())
 
@@ -153,5 +160,10 @@ def _embedding(reader: _Reader) -> Tensor:
     return table[:, own].contiguous().to(reader.ops.device)
 
 
+def _per_layer(reader: _Reader) -> PerLayerEmbedding:
+    return PerLayerEmbedding(replace(reader, prefix=reader.spec.weight_prefix))
+
+
 def _layer(reader: _Reader, index: int) -> Layer:
-    return Layer(replace(reader, prefix=f"{reader.spec.weight_prefix}layers.{index}.", index=index))
+    spec, prefix = reader.spec.of_layer(index), f"{reader.spec.weight_prefix}layers.{index}."
+    return Layer(replace(reader, spec=spec, prefix=prefix, index=index))

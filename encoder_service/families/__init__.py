@@ -12,6 +12,7 @@ __all__ = ["Adapter", "Setup", "check_config", "load_adapter"]
 # Each one's module and class. Not imported, since each brings in a part of transformers.
 _ADAPTERS = {
     "gemma3": "gemma3.Gemma3",
+    "gemma4": "gemma4.Gemma4",
     "idefics3": "idefics3.Idefics3",
     "internvl": "internvl.InternVL",
     "llava": "llava.Llava",

@@ -85,13 +85,13 @@ def build_checkpoint(name, recipe, folder):
         transformers.AutoConfig.from_pretrained(published)
     )
     model.generation_config = transformers.GenerationConfig.from_pretrained(published)
-    _seed(model.requires_grad_(False), [token_id(token) for token in recipe.vocabulary.controls])
+    _seed(model.requires_grad_(False), recipe, list(map(token_id, recipe.vocabulary.controls)))
     shutil.copytree(published, resaved)
     model.save_pretrained(resaved, save_original_format=False)
     _save_shards(model, recipe, published)
 
 
-def _seed(model, controls):
+def _seed(model, recipe, controls):
     """transformers' own initial weights are so small that a model ignores its context."""
     import torch
 
@@ -108,6 +108,7 @@ def _seed(model, controls):
                 gain = 1.5 if module_name.endswith(("q_proj", "k_proj")) else 1.0
                 terms = weight.shape[-1] if module_name.endswith("experts") else weight[0].numel()
                 weight.mul_(gain * terms**-0.5)
+    recipe.reseed(model, random)
     # Greedy answers seldom end early or hold control tokens.
     model.lm_head.weight.mul_(2.0)[controls] *= 0.3
 
@@ -120,9 +121,11 @@ def _save_shards(model, recipe, folder):
         prefix = next(filter(name.startswith, old_names), None)
         return old_names[prefix] + name.removeprefix(prefix) if prefix else name
 
+    saved = model.state_dict()
     weights = [
         stored
-        for name, weight in model.named_parameters()
+        for name, weight in (*model.named_parameters(), *model.named_buffers())
+        if name in saved
         for stored in recipe.old_layout(old(name), weight.data).items()
     ]
     file_of = {}

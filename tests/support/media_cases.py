@@ -94,6 +94,8 @@ CASES = {
     "internvl": _INTERNVL,
     "internvl-large": {name: _INTERNVL[name] for name in ("video", "video and image")},
     "gemma3": _IMAGES | {"pan and scan": Case((_TALL, _ASK), {"do_pan_and_scan": True})},
+    "gemma4": _IMAGES,
+    "gemma4-small": _IMAGES | {"more tokens": Case((_TALL, _ASK), {"max_soft_tokens": 140})},
     "llava": _IMAGES,
     "qwen2_audio": {
         "audio": Case((File("audio", 1, (1.37,)), _ASK)),

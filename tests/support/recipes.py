@@ -4,6 +4,7 @@ Sizes shrink, and what is awkward stays: head ratios, head sizes that are no pow
 the hidden size's share, windows, rotary sections, and which layers do what.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,8 @@ class Recipe:
     files: dict[str, dict] = field(default_factory=dict)
     old_names: dict[str, str] = field(default_factory=dict)  # by today's prefix
     old_layout: Callable = lambda name, weight: {name: weight}  # the tensors that one was stored as
+    reseed: Callable = lambda model, random: None  # where the common seeding would hide a fault
+    most_stages: int = 2
 
 
 def _text(hidden, heads, kv_heads, layers=4, **more):
@@ -72,6 +75,27 @@ def _tensor_per_expert(name, weight):
 
 def _transposed_experts(name, weight):
     return {name: weight.mT.contiguous() if ".experts." in name else weight}
+
+
+def _with_unused_kv(name, weight):
+    """As published, the layers that read another's keys and values have weights for their own."""
+    if not re.search(r"language_model.layers.[456].self_attn.q_", name):
+        return {name: weight}
+    kinds = "qk" if "norm" in name else "qkv"
+    return {name.replace(".q_", f".{kind}_"): weight.clone() for kind in kinds}
+
+
+def _reseed_gemma4(model, random):
+    """Its buffers are trained too. Its attention has no scale, so the keys' norm is small."""
+    for name, weight in model.state_dict().items():
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale")):
+            weight.uniform_(0.5, 1.5, generator=random).mul_(9 if "router.scale" in name else 1)
+        elif name.endswith(("put_min", "put_max")):
+            weight.uniform_(1.5, 2.5, generator=random).mul_(-1 if name.endswith("min") else 1)
+        elif name.endswith(("std_bias", "position_embedding_table")):
+            weight.normal_(std=0.3, generator=random)
+        elif name.endswith("k_norm.weight"):
+            weight.mul_(1.5 * len(weight) ** -0.5)
 
 
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -235,6 +259,55 @@ def _internvl(text, vision, files=(), **more):
             **dict(files),
         },
         **more,
+    )
+
+
+_GEMMA_4 = {
+    "model_type": "gemma4_text",
+    "head_dim": 24,
+    "global_head_dim": 48,
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 5.0,  # low enough to bend the seeded logits
+    "pad_token_id": 3,
+    "vocab_size_per_layer_input": 601,
+}
+_GEMMA_4_LARGE = _GEMMA_4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
+
+
+def _gemma4(text, vision, more=(), **recipe):
+    pixels = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
+    return Recipe(
+        "Gemma4ForConditionalGeneration",
+        vocabularies.GEMMA_4,
+        {
+            "text_config": text,
+            "vision_config": {
+                "hidden_size": 40,
+                "intermediate_size": 101,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 2,
+                "head_dim": 20,
+                "patch_size": 4,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+                **vision,
+            },
+            **{f"{kind}_token_id": f"<|{kind}|>" for kind in ("image", "video", "audio")},
+            "boi_token_id": "<|image>",
+            "eoi_token_id": "<image|>",
+            **dict(more),
+        },
+        ("<eos>", "<turn|>"),
+        ("image",),
+        {"processor_config.json": {"image_processor": pixels | {"patch_size": 4}}},
+        reseed=_reseed_gemma4,
+        **recipe,
     )
 
 
@@ -423,6 +496,31 @@ RECIPES = {
             },
         },
         _LLAVA_NAMES,
+    ),
+    # These three are like 26B-A4B, like E2B, and like the language model of 31B. Few positions keep
+    # their largest pictures small.
+    "gemma4": _gemma4(
+        _text(80, 4, 2, 6, **_GEMMA_4_LARGE, enable_moe_block=True)
+        | {"num_experts": 20, "top_k_experts": 4, "moe_intermediate_size": 44},
+        {"standardize": True, "position_embedding_size": 3 * 70},
+    ),
+    "gemma4-small": _gemma4(
+        _text(80, 4, 1, 7, **_GEMMA_4, hidden_size_per_layer_input=24, num_kv_shared_layers=3)
+        | {"layer_types": ["sliding_attention", *_GEMMA_4["layer_types"]]}
+        | {"use_double_wide_mlp": True},
+        {"use_clipped_linears": True, "position_embedding_size": 3 * 140},
+        {"audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "output_proj_dims": 16}},
+        old_layout=_with_unused_kv,
+        most_stages=1,
+    ),
+    "gemma4_text": Recipe(
+        "Gemma4ForCausalLM",
+        vocabularies.GEMMA_4,
+        _text(80, 4, 4, 6, **_GEMMA_4_LARGE)
+        | {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2}
+        | {"pad_token_id": "<pad>"},
+        ("<eos>", "<turn|>"),
+        reseed=_reseed_gemma4,
     ),
     "llava": Recipe(
         "LlavaForConditionalGeneration",

@@ -139,6 +139,27 @@ GEMMA = Vocabulary(
     sentencepiece=True,
     settings={"add_bos_token": True, "extra_special_tokens": _GEMMA_IMAGE, **_GEMMA_IMAGE},
 )
+_GEMMA_4_MEDIA = {
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "image_token": "<|image|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "audio_token": "<|audio|>",
+}
+GEMMA_4 = Vocabulary(
+    "GemmaTokenizer",
+    (
+        *("<pad>", "<eos>", "<bos>", "<mask>", "<|turn>", "<turn|>", "<|video|>"),
+        *_GEMMA_4_MEDIA.values(),
+    ),
+    "{{ bos_token }}{% for message in messages %}<|turn>{{ message.role }}\n"
+    + _PARTS.replace("MEDIA", "{% else %}<|{{ part.type }}|>")
+    + "<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\n{% endif %}",
+    GEMMA.roles,
+    sentencepiece=True,
+    settings={"extra_special_tokens": _GEMMA_4_MEDIA, **_GEMMA_4_MEDIA},
+)
 # It writes a message's pictures first, wherever they stand, and leaves the start token out.
 LLAVA = Vocabulary(
     "LlamaTokenizer",

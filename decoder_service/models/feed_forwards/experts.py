@@ -54,6 +54,14 @@ _LAYOUTS = (
         "block_sparse_moe.experts.gate_up_proj",
         "block_sparse_moe.experts.down_proj",
     ),
+    # Gemma 4, as published and as the tools that quantise it write it.
+    *(
+        ExpertNames("router.proj.weight", gate, up, down, scales="router.per_expert_scale")
+        for gate, up, down in (
+            ("experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"),
+            (f"experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")),
+        )
+    ),
 )
 
 
@@ -77,6 +85,8 @@ def _routed_shapes(spec: ModelSpec, names: ExpertNames) -> Shapes:
     count, size, hidden = spec.experts.count, spec.experts.size, spec.hidden_size
     outputs = size * (2 if names.gate == names.up else 1)
     shapes: Shapes = {names.router: (count, hidden)}
+    if names.scales:
+        shapes[names.scales] = (count,)
     for name, shape in {
         names.gate: (outputs, hidden),
         names.up: (outputs, hidden),
@@ -118,11 +128,14 @@ class Experts(Sublayer):
         own = shard.columns(spec.hidden_size).own
         self._down = ops.pack_experts([down[own] for down in matrices(names.down)])
         self._router = ops.pack(reader.tensor(names.router))
+        self._scales = reader.floats((names.scales, slice(None))) if names.scales else None
         self._shared = DenseMLP(reader) if spec.experts.shared else None
         self._gate = ops.pack(reader.tensor(_SHARED_GATE)) if spec.experts.shared_gate else None
 
     def tensors(self) -> "Iterator[Tensor]":
         yield from (*self._router.tensors, *self._gate_up.tensors, *self._down.tensors)
+        if self._scales is not None:
+            yield self._scales
         if self._shared:
             yield from self._shared.tensors()
         if self._gate:
@@ -145,15 +158,10 @@ class Experts(Sublayer):
         out: "Tensor",
         residual: "Tensor | None",
     ) -> Iterator[Call]:
-        ops, routing, logits = batch.ops, batch.routing, batch.buffers["router logits"]
-        assert routing is not None
-        # These two have a row for each pair of a row and an expert.
-        gated = batch.buffers["experts gated"].view(-1, self._experts.size)
-        down = batch.buffers["experts down"].view(-1, self._down.out_features)
-        own = gated[:, self._columns.own]
-
+        ops, buffers = batch.ops, batch.buffers
         if self._shared and self._gate:  # in buffers that the routed ones need only later
-            weight, shared = logits[:, :1], down[: len(x)]
+            weight = buffers["router logits"][:, :1]
+            shared = buffers["experts down"][:, : self._down.out_features]
             yield partial(ops.linear, x, self._gate, weight, activation="sigmoid")
             yield from self._shared.calls(batch, None, x, shared, None)
             yield partial(ops.weighted_sum, shared, weight, out, residual)
@@ -161,8 +169,24 @@ class Experts(Sublayer):
         elif self._shared:
             yield from self._shared.calls(batch, None, x, out, residual)
             residual = out
+        yield from self.routing_calls(batch, x)
+        yield from self.routed_calls(batch, x, out, residual)
+
+    def routing_calls(self, batch: ForwardBatch, x: "Tensor") -> Iterator[Call]:
+        ops, routing, logits = batch.ops, batch.routing, batch.buffers["router logits"]
+        assert routing is not None
         yield partial(ops.linear, x, self._router, logits)
-        yield partial(ops.route, logits, routing, self._experts.renormalize)
+        yield partial(ops.route, logits, routing, self._experts.renormalize, self._scales)
+
+    def routed_calls(
+        self, batch: ForwardBatch, x: "Tensor", out: "Tensor", residual: "Tensor | None"
+    ) -> Iterator[Call]:
+        ops, routing = batch.ops, batch.routing
+        assert routing is not None
+        # These two have a row for each pair of a row and an expert.
+        gated = batch.buffers["experts gated"].view(-1, self._experts.size)
+        down = batch.buffers["experts down"].view(-1, self._down.out_features)
+        own = gated[:, self._columns.own]
         yield partial(ops.grouped_linear, x, self._gate_up, routing, own, self._spec.activation)
         yield AllGather(gated, self._columns)
         yield partial(ops.grouped_linear, gated, self._down, routing, down)

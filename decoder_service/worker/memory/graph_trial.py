@@ -10,7 +10,7 @@ from torch import Tensor
 from decoder_service.models.cache.storage import Caches
 from decoder_service.models.layer import weight_shapes
 from decoder_service.models.shard import Shard
-from decoder_service.models.spec import ModelSpec
+from decoder_service.models.spec import ModelSpec, PerLayerSpec
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import Chunk, NewSequence, SamplerSpec
 from decoder_service.worker.memory.profile_run import with_pages
@@ -41,8 +41,9 @@ class GraphTrial(Trial, frozen=True):
     @classmethod
     def of(cls, config: RankConfig) -> "GraphTrial":
         spec = config.spec
-        kinds = dict.fromkeys(zip(spec.mixers, spec.feed_forwards, spec.windows, strict=True))
-        mixers, feed_forwards, windows = zip(*kinds, strict=True)
+        by_layer = spec.mixers, spec.feed_forwards, spec.windows, spec.layer_shapes
+        kinds = dict.fromkeys(itertools.zip_longest(*by_layer))
+        mixers, feed_forwards, windows, shapes = zip(*kinds, strict=True)
         small = structs.replace(
             spec,
             vocab_size=_VOCABULARY,
@@ -50,6 +51,14 @@ class GraphTrial(Trial, frozen=True):
             mixers=mixers,
             feed_forwards=feed_forwards,
             windows=windows,
+            layer_shapes=tuple(  # the first layer with each window has keys and values to share
+                shape
+                if shape.kv_layer is None
+                else structs.replace(shape, kv_layer=windows.index(w))
+                for shape, w in zip(shapes, windows, strict=True)
+                if shape
+            ),
+            per_layer=spec.per_layer and PerLayerSpec(spec.per_layer.width, _VOCABULARY, None, 0),
         )
         return cls(small, config.dtype)
 

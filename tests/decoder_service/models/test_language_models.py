@@ -12,6 +12,7 @@ from shared.model.checkpoint import Checkpoint
 from shared.region import Geometry, Region
 from tests.support.families import FAMILIES, reference_model, seeded_checkpoint
 from tests.support.ranks import Job, generate, prompt, ranks, write
+from tests.support.recipes import RECIPES
 
 pytestmark = pytest.mark.ci
 
@@ -48,12 +49,16 @@ def by_transformers(name, spec, job, rows, answer):
         later = (torch.arange(LENGTH, tokens.shape[1]) + SHIFT).expand(3, -1)
         given = torch.tensor(job.opening["rotary"]).view(-1, 3).T
         extra["position_ids"] = torch.cat([given, later], dim=1)[:, None]
+    if spec.per_layer:
+        extra["per_layer_inputs"] = model.get_decoder().get_per_layer_inputs(tokens, None)
     if spec.longest_span:
-        hidden = model.model(inputs_embeds=embeddings, token_type_ids=is_row.long())
+        kinds = {"token_type_ids" if name == "gemma3" else "mm_token_type_ids": is_row.long()}
+        hidden = model.model(inputs_embeds=embeddings, **kinds)
     else:
         hidden = model.get_decoder()(inputs_embeds=embeddings, **extra)
     logits = model.lm_head(hidden.last_hidden_state)[0] / getattr(model.config, "logits_scaling", 1)
-    return logits.log_softmax(1)
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    return (cap * (logits / cap).tanh() if cap else logits).log_softmax(1)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -65,7 +70,7 @@ def test_it_agrees_with_transformers_and_no_placement_changes_a_bit(name):
         with ranks(folder, segment=region.name) as running:
             [answer] = generate(running, [job])
         # With a stage for each layer, features have to travel as far as they can.
-        placement = {"pp": spec.layers if spec.deep_layers else 2, "tp": 2}
+        placement = {"pp": spec.layers if spec.deep_layers else RECIPES[name].most_stages, "tp": 2}
         with ranks(seeded_checkpoint(name, resaved=True), segment=region.name, **placement) as many:
             _, spread = generate(many, [Job(job.tokens[:9], 2), job], chunk_size=16)
     assert spread == answer

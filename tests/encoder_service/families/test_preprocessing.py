@@ -62,6 +62,19 @@ def test_internvl_picks_the_grid_that_transformers_picks(limits):
     assert describe(MediaItem("image", data, False, {"crop_to_patches": False})).pieces == (9,)
 
 
+@pytest.mark.parametrize("budget", [70, 140])
+def test_gemma_4s_patches_equal_those_of_transformers(budget):
+    adapter, options = seeded_encoder("gemma4-small").adapter, {"max_soft_tokens": budget}
+    processor = transformers.Gemma4ImageProcessorPil.from_pretrained(seeded_checkpoint("gemma4"))
+    for size in [*SIZES, (2, 900), (120, 84)]:  # the last fills 70 cells exactly
+        theirs = processor([drawing(1, size)], return_tensors="np", **options)
+        item = MediaItem("image", picture(1, size, "BMP"), False, options)
+        ours, rows = pixel_values(adapter, [item])["pixel_values"], adapter.describe(item).rows
+        assert rows == theirs["num_soft_tokens_per_image"][0], size
+        assert np.array_equal(ours, theirs["pixel_values"][0, : 9 * rows]), size
+    assert adapter.describe(MediaItem("image", picture(1, (120, 84)), True, options)).rows == 70
+
+
 def adapter_for(family, case, folder):
     if not case.saved:
         return seeded_encoder(family).adapter
@@ -177,6 +190,8 @@ def test_frames_are_scaled_down_to_fit_the_context_under_the_published_limits(tm
         ("smolvlm", {"num_frames": 9}, {"size": {"longest_edge": 9000}}, "at most 384"),
         ("gemma3", {"do_pan_and_scan": True}, {"fps": 2}, "it takes do_pan_and_scan"),
         ("internvl", {"max_patches": 40}, {"min_patches": 13}, "max_patches only 12"),
+        ("gemma4", {"max_soft_tokens": 70}, {"max_soft_tokens": 100}, "100.*max_soft_tokens"),
+        ("gemma4", {}, {"max_soft_tokens": 140}, "at most 70"),
         ("llava", {}, {"fps": 2}, "it takes none"),
         ("qwen2_audio", {}, {"fps": 2}, "it takes none"),
     ],
@@ -211,6 +226,7 @@ def test_options_are_checked_without_a_file(family, good, bad, message):
         ("internvl", File("video", 1, (456, 30, (32, 32))), {"fps": 30}, "context holds 455"),
         ("llava", File("image", 1), {"fps": 1}, "it takes none"),
         ("gemma3", File("video", 1), {}, "takes no 'video', only image"),
+        ("gemma4-small", File("audio", 1, (1,)), {}, "takes no 'audio', only image"),
         ("qwen2_audio", File("audio", 1, (165,)), {}, "over 164 seconds"),
     ],
 )

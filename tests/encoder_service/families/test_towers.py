@@ -92,6 +92,8 @@ def test_bfloat16_is_close_to_float32(family):
         ("gemma3", "preprocessor_config", {"size": {"height": 9, "width": 9}}, "size"),
         ("internvl", "config", {"downsample_ratio": 0.25}, "downsample_ratio"),
         ("internvl", "preprocessor_config", {"size": {"height": 56, "width": 56}}, "size"),
+        ("gemma4", "processor_config", {"image_processor": {"patch_size": 8}}, "patch_size to 8"),
+        ("gemma4", "config", {"vision_config": None}, "vision_config"),
         ("qwen2_audio", "preprocessor_config", {"dither": 0.1}, "dither"),
         ("qwen2_vl", "config", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("qwen2_vl", "config", {"vision_config": {"depth": "two"}}, "malformed.*depth"),

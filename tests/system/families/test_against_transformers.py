@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+import transformers
 from transformers import AutoProcessor, AutoTokenizer
 
 from decoder_service.engine.request import MediaInput
@@ -80,13 +81,30 @@ def recorded_inputs(family, name):
     return given | {"mm_token_type_ids": kinds}
 
 
+@functools.cache
+def processor_for(family):
+    folder = seeded_checkpoint(family)
+    if not family.startswith("gemma4"):
+        return AutoProcessor.from_pretrained(folder)
+
+    class WithoutVideo(transformers.Gemma4Processor):
+        """Its video processor needs torchvision."""
+
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    pictures = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
+    sounds, template = transformers.Gemma4AudioFeatureExtractor(), tokenizer(family).chat_template
+    return WithoutVideo(sounds, pictures, tokenizer(family), None, template)
+
+
 def processed_inputs(family, case):
     if not case.files:
         chat = [{"role": "user", "content": case.parts[0]}]
         return tokenizer(family).apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         )
-    processor = AutoProcessor.from_pretrained(seeded_checkpoint(family))
+    processor = processor_for(family)
     text = processor.apply_chat_template(case.conversation(), add_generation_prompt=True)
     if family == "qwen2_audio":
         media = {"audio": [melody(f.seed, *f.shape) for f in case.files], "sampling_rate": 16000}

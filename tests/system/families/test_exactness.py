@@ -12,6 +12,7 @@ from tests.support.families import FAMILIES
 from tests.support.family_engines import both_services, least_cache_tokens, request_of
 from tests.support.matrix import ALONE, INPROC, name_of, rescoring
 from tests.support.media_cases import Case, File
+from tests.support.recipes import RECIPES
 
 # Any two prompts fit together, and no two answers do. In the longer context every prompt crosses
 # the CPU's first attention split and the first saved state, both at 256.
@@ -69,6 +70,7 @@ def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, c
 def assert_exact_in_a_crowd(family, placement, context, folder=None):
     requests, expected = alone(family, context, folder)
     crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement
+    crowded["pp"] = min(placement.get("pp", 1), RECIPES[family].most_stages)
     crowded["kv_cache_tokens"] = least_cache_tokens(family, **crowded)
 
     async def ask():
@@ -76,8 +78,9 @@ def assert_exact_in_a_crowd(family, placement, context, folder=None):
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
             again = [await answer(engine, requests[-2])]
             # In so small a cache, an answer evicts the window at the end of its own prompt.
-            await answer(engine, request_of(cases(family, context)[-2], max_tokens=1))
-            again.append(await answer(engine, requests[-1]))
+            prompt = request_of(cases(family, context)[-2], max_tokens=1)
+            await answer(engine, replace(prompt, cache_salt="anew"))
+            again.append(await answer(engine, replace(requests[-1], cache_salt="anew")))
             rescored = await asyncio.gather(*(rescore(engine, request) for request in requests))
             return crowd, again, rescored, engine.status()
 
