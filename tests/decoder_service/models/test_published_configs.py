@@ -44,6 +44,8 @@ CONFIGS = {
     "qwen2_vl": {**FEW, **QWEN_TOWER, "rope_scaling": {"type": "mrope"}},
     "qwen2_5_vl": {**QWEN_TOWER, "text_config": FEW},
     "qwen3_vl": {**QWEN_TOWER, "text_config": FEW},
+    "qwen3_5": {**QWEN_TOWER, "text_config": {**FEW, "linear_num_value_heads": 48}},
+    "qwen3_5_moe_text with yarn": {**FEW, "full_attention_interval": 3, "rope_parameters": YARN},
 }
 
 
@@ -60,11 +62,12 @@ def test_shapes_windows_and_angles_are_those_of_transformers(name):
     shapes["lm_head.weight"] = tuple(text.embed_tokens.weight.shape)
 
     published = {"model_type": model_type, **CONFIGS[name]}
-    spec = describe_model(SimpleNamespace(config=published, names=lambda: list(shapes)))
+    checkpoint = SimpleNamespace(config=published, names=lambda: list(shapes), shape=shapes.get)
+    spec = describe_model(checkpoint)
     assert weight_shapes(spec).items() <= shapes.items()
-    attentions = [layer.self_attn for layer in text.layers]
+    attentions = [getattr(layer, "self_attn", None) for layer in text.layers]
     assert spec.windows == tuple(getattr(each, "sliding_window", None) for each in attentions)
-    assert spec.attention_scale == attentions[0].scaling
+    assert spec.attention_scale == next(filter(None, attentions)).scaling
 
     axes = 3 if spec.rotary_axes else 1
     positions = torch.randint(200, (9, axes), generator=torch.Generator().manual_seed(0)).int()
@@ -74,7 +77,7 @@ def test_shapes_windows_and_angles_are_those_of_transformers(name):
     kinds = [("full_attention",), ("sliding_attention",)] if spec.window_rope else [()]
     for index, kind in enumerate(kinds):
         pair = their_rotary(torch.zeros(1), ids, *kind)
-        theirs = torch.stack(pair, 2)[0, :, :, : spec.head_dim // 2].numpy()
+        theirs = torch.stack(pair, 2)[0].chunk(2, dim=2)[0].numpy()
         assert abs(ours[:, index] - theirs).max() < 2e-5
         # The slowest frequency, which scaling is about, and in which a small error would hide.
         assert np.allclose(ours[:, index, 1, -1], theirs[:, 1, -1], rtol=1e-5, atol=0)
