@@ -202,7 +202,11 @@ class DecoderSettings(ServiceSettings):
     ] = 30.0
     ignore_tools: Annotated[bool, Flag("Accept `tools` in requests, and ignore them.")] = False
     reasoning_parser: Annotated[
-        Literal["auto", "none"], Flag("With auto, every answer has its reasoning apart.")
+        Literal["auto", "none"],
+        Flag(
+            "With auto, every answer has its reasoning apart.",
+            synonyms=dict.fromkeys(("qwen3", "deepseek_r1", "gemma4"), "auto"),
+        ),
     ] = "none"
 
     def __post_init__(self) -> None:

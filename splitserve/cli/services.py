@@ -26,13 +26,14 @@ ModelFlag = Annotated[
 AlwaysOn = Annotated[
     bool,
     typer.Option(
-        *("--enable-chunked-prefill", "--enable-sleep-mode"),
+        *("--enable-chunked-prefill", "--enable-sleep-mode", "--enable-auto-tool-choice"),
         *("--enable-request-id-headers", "--enable-prompt-tokens-details"),
         *("--disable-log-requests", "--no-enable-log-requests", "--disable-uvicorn-access-log"),
         hidden=True,
     ),
 ]
 SchedulingPolicy = Annotated[Literal["fcfs", "priority"], typer.Option(hidden=True)]
+ToolCallParser = Annotated[str, typer.Option(hidden=True)]  # here, the chat template tells
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ def serve(
     model_flag: ModelFlag = None,
     always_on: AlwaysOn = False,
     scheduling_policy: SchedulingPolicy = "priority",
+    tool_call_parser: ToolCallParser = "",
     **flags: Any,
 ) -> None:
     """Start both services, as separate processes, and keep them running."""

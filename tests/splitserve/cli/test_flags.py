@@ -91,6 +91,8 @@ def test_the_model_may_be_given_as_a_flag(settings_from):
         ("--no-enable-prefix-caching", {"prefix_cache": False}),
         ("--enable-prefix-caching --async-scheduling --enable-chunked-prefill", {}),
         ("--enable-sleep-mode --scheduling-policy priority --disable-log-requests", {}),
+        ("--enable-auto-tool-choice --tool-call-parser qwen3_coder", {}),
+        ("--reasoning-parser qwen3", {"reasoning_parser": "auto"}),
     ],
 )
 def test_vllms_spellings_mean_what_they_mean_there(settings_from, flags, settings):
