@@ -33,8 +33,16 @@ HARMLESS_IN_TOOLS = ("cache_control", "defer_loading", "eager_input_streaming")
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required"}
 
 
+class ThreadRefusedError(InvalidRequestError):
+    """The SDK's tool runner asks for a thread unbidden, and does without at this error's code."""
+
+
 def parse_messages(body: Body, ignore_tools: bool = False) -> Call:
     fields = Fields(read_object(body, "The body"))
+    if "thread" in fields:
+        raise ThreadRefusedError(
+            "thread is not supported; the server stores nothing, so send the whole conversation."
+        )
     request = _with_prefill(conversation(read_turns(fields), fields))
     request = with_tools(request, fields, _tool, _demand(fields), ignore_tools)
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from splitserve.protocol.anthropic_format.requests import ThreadRefusedError
 from splitserve.protocol.dialect.sections import Section, SectionWriter
 from splitserve.protocol.dialect.writer import ABORTED, Json, error_text
 from splitserve.protocol.errors import ContextLengthError, SplitserveError, UnavailableError
@@ -31,8 +32,10 @@ class MessageWriter(SectionWriter):
         if isinstance(error, ContextLengthError):
             message = f"prompt is too long: {message}"  # at these words, agents shorten a history
         general = "invalid_request_error" if status < 500 else "api_error"
-        details = {"type": _ERROR_TYPES.get(status, general), "message": message}
-        return {"type": "error", "error": details, "request_id": request_id}
+        body: Json = {"type": _ERROR_TYPES.get(status, general), "message": message}
+        if isinstance(error, ThreadRefusedError):
+            body["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": body, "request_id": request_id}
 
     def last_chunks(self) -> list[Json]:
         ending = {"delta": self._stop(), "usage": self._counts(), **self._extra_fields()}

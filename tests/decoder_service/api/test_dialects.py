@@ -333,6 +333,17 @@ def test_an_error_before_the_first_token_has_its_status_and_the_dialects_shape()
             assert ("prompt is too long" in body.error.message) == (error is ContextLengthError)
 
 
+def test_the_tool_runner_does_without_the_thread_that_it_asks_for():
+    @with_server()
+    async def _(server):
+        server.script = cut_up(ANSWERS["text"])
+        messages = server.anthropic.beta.messages
+        answer = await messages.tool_runner(**QUESTIONS[MESSAGES], tools=[]).until_done()
+        assert answer.content[0].text == "Hello."
+        with pytest.raises(anthropic.BadRequestError, match="thread is not supported"):
+            await messages.create(**QUESTIONS[MESSAGES], thread={"type": "create"})
+
+
 def test_a_route_that_needs_stored_state_says_what_to_do_instead():
     @with_server()
     async def _(server):
