@@ -14,6 +14,7 @@ from decoder_service.worker.messages import MemoryState
 from decoder_service.worker.sampling.sampler import Sampler
 from decoder_service.worker.step import LaunchedStep
 from shared.region import Geometry, Region
+from tests.support.families import seeded_checkpoint
 from tests.support.late_gpu import LateGpu, trust_graphs
 from tests.support.ranks import Job, generate, prompt, ranks, write
 from tests.support.token_options import WholeSpec
@@ -63,7 +64,7 @@ class Paced:
 @pytest.fixture
 def on_late_gpu(tiny, monkeypatch):
     @contextmanager
-    def start(timed=False, **options):
+    def start(timed=False, folder=tiny, **options):
         device, launch = LateGpu(), rank.Rank.launch
 
         def log(kind, name, entry):
@@ -87,7 +88,7 @@ def on_late_gpu(tiny, monkeypatch):
             patch.setattr(rank.Rank, "launch", launching)
             log(Transformer, "forward", "forward")
             log(Sampler, "launch", "sample")
-            with ranks(tiny, **SMALL, **options) as running:
+            with ranks(folder, **SMALL, **options) as running:
                 yield Paced(running, device, timed), device
 
     return start
@@ -117,6 +118,17 @@ def test_the_only_wait_is_for_a_step_after_the_next_one_is_launched(tiny, on_lat
         assert answers == on_cpu(tiny, jobs, segment=region.name)
     assert device.log == AHEAD
     assert device.replays == STEPS
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_text"])
+def test_windows_and_states_replay_as_graphs_and_add_no_wait(on_late_gpu, family):
+    folder = seeded_checkpoint(family)
+    with on_late_gpu(folder=folder) as (running, device):
+        assert running.paging.sliding
+        answers = generate(running, JOBS, chunk_size=4)
+    assert answers == on_cpu(folder, JOBS) and answers[0] != answers[1]
+    assert (device.log, device.replays) == (AHEAD, STEPS)
 
 
 def test_a_grammars_sampling_follows_that_wait(tiny, on_late_gpu):

@@ -1,5 +1,9 @@
 """The tiny model, tower and decoder, through the Triton kernels and through the reference."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -11,6 +15,7 @@ from shared.model.checkpoint import Checkpoint
 from shared.model.layout import MediaItem
 from splitserve.settings import EncoderSettings
 from tests.support.devices import INTERPRETED, device_under_test
+from tests.support.families import seeded_checkpoint
 from tests.support.late_gpu import trust_graphs
 from tests.support.pictures import picture
 from tests.support.ranks import Job, generate, prompt, ranks
@@ -53,6 +58,34 @@ def test_the_decoder_gives_the_references_tokens_and_log_probabilities(tiny, bot
     (tokens, logprobs), (expected_tokens, expected_logprobs) = both(samples)
     assert tokens == expected_tokens
     assert_close_but_not_the_same(logprobs, expected_logprobs)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.long] * INTERPRETED) for f in ("gemma3", "qwen3_5_text")],
+)
+def test_so_it_does_with_windows_and_states_in_one_pool(both, monkeypatch, family):
+    for module in "models.cache.layout", "worker.states":  # so that a short prompt saves a state
+        monkeypatch.setattr(f"decoder_service.{module}.STATE_TOKENS", 16)
+    job = Job(prompt(1, 18), 2, SamplerSpec(logprobs=0, prompt_logprobs=0))
+
+    def logprobs(device):
+        with ranks(seeded_checkpoint(family), device=device, **SMALL) as running:
+            assert running.paging.sliding
+            [answer] = generate(running, [job], chunk_size=14)
+        scores = answer.prompt_scores + [score for _, score, _, _ in answer.samples]
+        return torch.tensor([score.logprob for score in scores])
+
+    assert_close_but_not_the_same(*both(logprobs))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(INTERPRETED, reason="it starts the interpreter")
+def test_the_interpreter_runs_that_too():
+    command = sys.executable, "-m", "pytest", "-m", "long", "-k", "one_pool", __file__
+    env = os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_NUM_THREADS": "1"}
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert run.returncode == 0 and "2 passed" in run.stdout, run.stdout[-6000:]
 
 
 @pytest.mark.parametrize(
