@@ -150,7 +150,7 @@ class EncoderClient:
             return TowerIdentity()
         if (wanted.weights_digest, wanted.files) == (pin.wanted.weights_digest, pin.wanted.files):
             return pin.identity
-        await self._pool.until_settled("No encoder can check the tower")
+        await self._pool.until_settled(lambda link: link.present, "No encoder can check the tower")
         identities = await self._pool.on_each(lambda link: link.check_tower(wanted))
         if (identity := next(filter(None, identities), None)) is None:
             raise UnavailableError(
@@ -164,7 +164,10 @@ class EncoderClient:
 
     async def until_towers_follow(self) -> None:
         if self.fingerprint:
-            await self._pool.until_settled("The weights are replaced, but no encoder has the tower")
+            await self._pool.until_settled(
+                lambda link: link.present if self.sleep_level else link.ready,
+                "The weights are replaced, but no encoder has loaded the tower",
+            )
 
     async def start_profile(self, kind: ProfileKind) -> None:
         """An encoder that cannot join is logged and left out: its device may be another kind."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import grpc
 
@@ -51,6 +51,14 @@ class DecoderState:
     options_error: str | None = None
 
 
+class _Offer(NamedTuple):
+    """A tower that an encoder was asked to take."""
+
+    tower: WantedTower
+    objection: str  # if it still has another at the next handshake
+    again_at: float
+
+
 class EncoderLink:
     def __init__(
         self,
@@ -75,9 +83,7 @@ class EncoderLink:
         self._decoder, self._pin, self._on_change = decoder, pin, on_change
         self._info = pb.EncoderInfo()  # from the last handshake that was answered
         self._accepted = False
-        self._offered: WantedTower | None = None  # and not taken, by this life of the encoder
-        self._retry_at = 0.0
-        self._tower_failure = ""  # why not
+        self._offer: _Offer | None = None  # until it has that tower, or has restarted
         self._others_pieces = 0
         self._doubt = asyncio.Event()
         self._turn = asyncio.Lock()  # of handshakes, so that an old one cannot undo a newer one
@@ -191,7 +197,7 @@ class EncoderLink:
     async def _watch(self) -> NoReturn:
         while True:
             await self._refresh()
-            if self.state == UPDATING or (self._offered and time.monotonic() >= self._retry_at):
+            if self.state == UPDATING or (self._offer and time.monotonic() >= self._offer.again_at):
                 await self._offer_tower()
                 continue
             # It has restarted while we sleep, or its last other user has left.
@@ -204,7 +210,7 @@ class EncoderLink:
 
     async def _offer_tower(self) -> None:
         """To one that has joined or restarted since an update, as to one that was there."""
-        pin, wanted, failure = self._pin, self._pin.wanted, ""
+        pin, wanted, objection = self._pin, self._pin.wanted, OTHER_WEIGHTS
         try:
             identity = await self.admin.identify(wanted)
             if pin.wanted is wanted and not pin.identity.tower_digest:
@@ -212,9 +218,8 @@ class EncoderLink:
             if pin.is_foreign(self._identity) and pin.may_replace(self._identity):
                 await self.admin.update(wanted, self._decoder.decoder_id)
         except SplitserveError as error:
-            failure = f"it has other weights. {str(error).rstrip('.')}"
-        self._offered, self._tower_failure = wanted, failure
-        self._retry_at = time.monotonic() + _TOWER_RETRY_S
+            objection = f"it has other weights. {str(error).rstrip('.')}"
+        self._offer = _Offer(wanted, objection, time.monotonic() + _TOWER_RETRY_S)
 
     def _interval_s(self) -> float:
         if self.state == UNREACHABLE:
@@ -260,17 +265,17 @@ class EncoderLink:
                     return "refused: what listens there is no encoder"
                 case grpc.StatusCode.DEADLINE_EXCEEDED if self.present or self.state == HUNG:
                     return HUNG
-            self._offered = None
+            self._offer = None
             return UNREACHABLE
         self._info = info
         self._others_pieces = max(info.backlog_pieces - max(own_pieces, self.pieces), 0)
         objection = self._pin.objection(self._identity)
         known, self._accepted = self._accepted, not objection
         if objection == OTHER_WEIGHTS and info.tower_digest:
-            if self._offered is not self._pin.wanted:
-                return UPDATING
-            return f"refused: {self._tower_failure or objection}"
-        self._offered = None
+            if self._offer and self._offer.tower is self._pin.wanted:
+                return f"refused: {self._offer.objection}"
+            return UPDATING
+        self._offer = None
         if objection:
             return f"refused: {objection}"
         if info.options_error and not self._decoder.options_error:

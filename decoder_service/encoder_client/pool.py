@@ -94,21 +94,18 @@ class EncoderPool:
         for link in self._links.values():
             link.review()
 
-    async def until_settled(self, failure: str) -> None:
-        """Wait until no encoder is taking a tower, and then a bounded time for one to be present.
-
-        One that sleeps counts.
-        """
+    async def until_settled(self, usable: Callable[[EncoderLink], bool], failure: str) -> None:
+        """Wait until no encoder is taking a tower, and then a bounded time for a usable one."""
         links = self._links.values()
         while any(link.state == UPDATING for link in links):  # their calls have deadlines
             await self._changed.wait()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.encoder_timeout):
-                while not any(link.present for link in links):
+                while not any(map(usable, links)):
                     if links and all(link.refused for link in links):
                         break
                     await self._changed.wait()
-        if not any(link.present for link in links):
+        if not any(map(usable, links)):
             raise UnavailableError(f"{failure}. {self.not_ready()}.")
 
     @asynccontextmanager

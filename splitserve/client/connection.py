@@ -36,9 +36,14 @@ _OPTIONS = (
 
 
 def update_request(model: str | os.PathLike[str], revision: str | None) -> UpdateWeightsRequest:
-    """A folder that is here goes by its whole path, since the server may stand in another."""
+    """The server may work in another folder, so one that is meant here goes by its whole path.
+
+    A `Path` is never a hub name. A string that names no folder here is the server's to look up.
+    """
     name = os.fspath(model)
-    name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
+    local = os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not isinstance(model, str) or os.path.isdir(local):  # noqa: PTH112
+        name = str(Path(local).absolute())
     return wire.message_of(UpdateWeightsRequest, model=name, revision=revision)
 
 

@@ -53,6 +53,7 @@ def _carry_out(order: AnyOrder, line: socket.socket) -> None:
     def on_work(finished: bool) -> None:
         messages.send(line, Working(finished))
 
+    tempfile.tempdir = order.folder  # so that a service's files go even if it is killed
     match order:
         case messages.FetchModel(settings=settings):
             from decoder_service.models.description import check_config, describe_model
@@ -67,7 +68,6 @@ def _carry_out(order: AnyOrder, line: socket.socket) -> None:
         case messages.RunDecoder():
             from decoder_service.main import run as run_decoder
 
-            tempfile.tempdir = order.folder  # so that its files go even if it is killed
             run_decoder(order.settings, on_listening)
 
 

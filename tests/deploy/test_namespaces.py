@@ -9,6 +9,7 @@ from tests.support.compose import Image, load_compose
 from tests.support.containers import network
 from tests.support.faults import Stream, answer, question, uncached
 from tests.support.pictures import picture
+from tests.support.updates import fresh_steps, served_to, trained
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
@@ -16,9 +17,11 @@ QUESTIONS = [question(picture(seed), "What is it?", max_tokens=8) for seed in ra
 
 
 class Stack:
-    def __init__(self, net, model, clients):
+    def __init__(self, net, model, clients, key=""):
         self.net, self.image, self._clients = net, Image(), clients
-        self._project = load_compose({"SPLITSERVE_MODEL": str(model), "SHM_SIZE": "48m"})
+        self._key = key or None
+        shell = {"SPLITSERVE_MODEL": str(model), "SPLITSERVE_API_KEY": key, "SHM_SIZE": "48m"}
+        self._project = load_compose(shell)
         net.name("127.0.0.2", "jaeger")  # a collector that is down
 
     def region_volume(self):
@@ -40,7 +43,8 @@ class Stack:
         port = int(self._project["services"]["decoder"]["ports"][-1].rpartition(":")[2])
         decoder.wait_until(lambda: "Ready" in decoder.log())
         assert self.is_healthy(decoder)
-        return self._clients.enter_context(Client(self.net.publish(decoder, port)))
+        address = self.net.publish(decoder, port)
+        return self._clients.enter_context(Client(address, api_key=self._key))
 
 
 @pytest.fixture
@@ -117,3 +121,17 @@ def test_two_encoders_under_one_name_on_other_hosts_both_work(stack, one_host):
 
     first.kill()
     assert answers(client) == one_host
+
+
+def test_an_update_reaches_an_encoder_on_another_host(tmp_path, tiny):
+    folder = tmp_path / "model"
+    with network(tmp_path) as net, ExitStack() as clients:
+        stack = Stack(net, tiny, clients, key="secret")
+        _, decoder = (stack.up(name, stack.region_volume()) for name in ("encoder", "decoder"))
+        client = stack.connect(decoder)
+        decoder.wait_until(lambda: ready_encoders(client))
+        for step in ("text", "both"):
+            client.update_weights(trained(folder, step))
+            assert served_to(client) == fresh_steps()[step]
+        [encoder] = ready_encoders(client)
+        assert encoder.stream_bytes > 0 == encoder.region_bytes

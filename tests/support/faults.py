@@ -84,6 +84,7 @@ class Subject:
 
     def __init__(self, service, client, folder, encoders):
         self.service, self.client = service, client
+        self.temp = folder.parent  # its TMPDIR
         self._folder, self._encoders = folder, encoders
 
     def family(self):

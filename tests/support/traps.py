@@ -17,6 +17,8 @@ FOLDER = "TRAPS_FOLDER"
 BEFORE_WRITE = "before-write"  # an encoder has computed a piece, and holds no lock yet
 MID_WRITE = "mid-write"  # it holds the lock, has checked the grant, and has copied half
 TORN_WRITE = "torn-write"  # it does not stop, but leaves the second half of a copy zeroed
+MID_UPDATE = "mid-update"  # a rank is about to read a weight
+TOWER_DROPPED = "tower-dropped"  # an encoder is about to read another
 RANK_START = "rank-start"  # for as long as this is armed, every new rank exits
 FATAL_SEED = 666  # a request with it kills each rank that it reaches
 FATAL_SIZE = (77, 77)  # a picture of it kills each encoder that opens it
@@ -47,14 +49,19 @@ def _stop_at(place):
         signal.raise_signal(signal.SIGSTOP)
 
 
-def _trap_locks(module):
-    writing = module.Mapping.writing
+def _trap_before(kind, name, place):
+    """A change that stops in front of a method of one of the module's classes."""
 
-    def trapped(*arguments, **options):
-        _stop_at(BEFORE_WRITE)
-        return writing(*arguments, **options)
+    def change(module):
+        method = getattr(getattr(module, kind), name)
 
-    module.Mapping.writing = trapped
+        def trapped(*arguments, **options):
+            _stop_at(place)
+            return method(*arguments, **options)
+
+        setattr(getattr(module, kind), name, trapped)
+
+    return change
 
 
 def _trap_copies(module):
@@ -112,7 +119,8 @@ class _AfterImport:
 if __name__ == "sitecustomize":
     if "encoder" in sys.orig_argv:
         changes = {
-            "shared.region.mapping": _trap_locks,
+            "shared.region.mapping": _trap_before("Mapping", "writing", BEFORE_WRITE),
+            "encoder_service.model": _trap_before("EncoderModel", "wake", TOWER_DROPPED),
             "shared.device.cpu": _trap_copies,
             "PIL.ImageFile": _trap_pictures,
         }
@@ -120,4 +128,8 @@ if __name__ == "sitecustomize":
     elif "decoder_service.worker" in sys.orig_argv:
         if Path(os.environ[FOLDER], RANK_START).exists():
             os._exit(7)
-        sys.meta_path.insert(0, _AfterImport({"decoder_service.worker.rank": _trap_steps}))
+        changes = {
+            "decoder_service.worker.rank": _trap_steps,
+            "shared.model.checkpoint": _trap_before("Checkpoint", "tensor", MID_UPDATE),
+        }
+        sys.meta_path.insert(0, _AfterImport(changes))

@@ -1,7 +1,13 @@
 """Checkpoints as a trainer leaves them, and engines to give them to."""
 
+import asyncio
+import functools
+import json
 import shutil
-from contextlib import asynccontextmanager
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,7 +17,7 @@ from shared.model.checkpoint import Checkpoint
 from splitserve.settings import EncoderSettings
 from tests.support.encoders import encoder, until
 from tests.support.engines import running_engine
-from tests.support.faults import bits, question
+from tests.support.faults import bits, question, uncached
 from tests.support.pictures import picture
 from tests.support.tiny_model import tiny_checkpoint
 
@@ -19,26 +25,53 @@ QUESTIONS = (
     question("Tell me a story about the sea, and then count to three.", max_tokens=6),
     question(picture(1), "What is this?", max_tokens=6),
 )
+# By name: the seeds of the noise on the language model, and on the tower. 0 is none.
+STEPS = {"start": (0, 0), "text": (1, 0), "both": (2, 2), "later": (3, 3)}
 
 
-def trained(folder, step, tower_step=0):
-    """The tiny model with other weights, saved over whatever is there. Step 0 changes nothing."""
+class Served(NamedTuple):
+    """Answers, and how the server names what made them."""
+
+    answers: list
+    checkpoint_digest: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, answers, info):
+        digests = {reply.checkpoint_digest for replies in answers for reply in replies}
+        assert digests == {info.checkpoint_digest}
+        return cls(list(map(bits, answers)), info.checkpoint_digest, info.fingerprint)
+
+
+def trained(folder, step):
+    """The tiny model after one of STEPS, saved over whatever is there."""
+
+    def train(weights):
+        for name, weight in weights.items():
+            if seed := STEPS[step]["vision_model" in name or "connector" in name]:
+                weights[name] = weight + noise_for(weight, seed)
+
     source = tiny_checkpoint()
-    weights = load_file(source / "model.safetensors")
-    for name, weight in weights.items():
-        seed = tower_step if "vision_model" in name or "connector" in name else step
-        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
-        weights[name] = weight + 0.01 * noise * bool(seed)
     shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
-    save_file(weights, folder / "model.safetensors")
+    rewrite(source / "model.safetensors", train, folder / "model.safetensors")
     return folder
 
 
-def rewrite(folder, change):
-    """Calls `change` on the folder's weights."""
-    weights = load_file(folder / "model.safetensors")
+def noise_for(weight, seed):
+    return 0.01 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
+
+
+def rewrite(file, change, target=None):
+    """Calls `change` on the file's weights, and saves them."""
+    weights = load_file(file)
     change(weights)
-    save_file(weights, folder / "model.safetensors")
+    save_file(weights, target or file, metadata={"format": "pt"})
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
 
 
 def load_tower(folder, dtype="float32"):
@@ -56,14 +89,12 @@ async def engine_at(folder, *addresses, **flags):
 
 
 @asynccontextmanager
-async def whole_server(folder, dtype="float32", **flags):
-    """An engine and its encoder. Yields the engine and the encoder's model."""
-    tower = load_tower(folder, dtype)
-    async with (
-        encoder(tower) as address,
-        engine_at(folder, address, dtype=dtype, **flags) as engine,
-    ):
-        yield engine, tower
+async def whole_server(folder, dtype="float32", media=True, **flags):
+    """An engine, and with `media` its encoder."""
+    async with AsyncExitStack() as stack:
+        towers = [load_tower(folder, dtype)] if media else []
+        addresses = [await stack.enter_async_context(encoder(tower)) for tower in towers]
+        yield await stack.enter_async_context(engine_at(folder, *addresses, dtype=dtype, **flags))
 
 
 async def replies_to(engine, request):
@@ -71,15 +102,26 @@ async def replies_to(engine, request):
 
 
 async def served_by(engine, questions=QUESTIONS):
-    """Answers, and how the engine names what made them."""
     answers = [await replies_to(engine, request) for request in questions]
-    info = engine.model_info()
-    assert {reply.checkpoint_digest for each in answers for reply in each} == {
-        info.checkpoint_digest
-    }
-    return list(map(bits, answers)), info.checkpoint_digest, info.fingerprint
+    return Served.of(answers, engine.model_info())
 
 
-async def fresh(folder, questions=QUESTIONS, dtype="float32"):
-    async with whole_server(folder, dtype) as (engine, _):
+def served_to(client):
+    """Under a new salt, so that both services compute it all."""
+    answers = [list(client.generate(uncached(request))) for request in QUESTIONS]
+    return Served.of(answers, client.model_info())
+
+
+async def fresh(folder, questions=QUESTIONS, **flags):
+    async with whole_server(folder, **flags) as engine:
         return await served_by(engine, questions)
+
+
+@functools.cache
+def fresh_steps():
+    """What a fresh server gives after each of STEPS. No two of its answers are the same."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = {step: asyncio.run(fresh(trained(Path(folder), step))) for step in STEPS}
+    answers = [repr(answer) for served in found.values() for answer in served.answers]
+    assert len(set(answers)) == len(answers)
+    return found
