@@ -1,6 +1,7 @@
 """Steps in flight: a step completes on every rank, or the pipeline has failed."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -44,6 +45,7 @@ class Pipeline:
         self._executor: Executor | None = None
         self._inbox = Inbox(len(configs))
         self._in_flight = 0
+        self._start_s = 0.0  # how long the last start took
         self._held = MemoryState()
         self._asking = asyncio.Lock()
         self._options: dict[bytes, TokenOptions] = {}
@@ -58,6 +60,7 @@ class Pipeline:
     async def start(self) -> None:
         """Return once every rank is awake. If that fails, nothing is left."""
         await self.stop()
+        began = time.monotonic()
         inbox = self._inbox = Inbox(len(self._configs))
         self._in_flight, self._held, self._registered = 0, MemoryState(), set()
         self._executor = self._new_executor(self._configs, inbox.deliver)
@@ -72,6 +75,7 @@ class Pipeline:
             if isinstance(error, PipelineError):
                 raise StartupError(str(error)) from None
             raise
+        self._start_s = time.monotonic() - began
         ready = [report for report in reports if isinstance(report, Ready)]
         self.kv_pages = min(report.kv_pages for report in ready)
         self._configs = tuple(
@@ -162,8 +166,8 @@ class Pipeline:
     async def load_weights(self, model: ServedModel, new_tokenizer: bool) -> None:
         """With no step in flight: drop slots and items, and serve `model` from now on.
 
-        If a rank is lost, all are stopped, and start on the new weights. After an UnavailableError
-        they are stopped too, and start on the earlier ones.
+        If a rank is lost or hangs, all are stopped, and start on the new weights. After an
+        UnavailableError they are stopped too, and start on the earlier ones.
         """
         earlier = self._checkpoint, self._configs
         folder, spec, eos_tokens = str(model.checkpoint.folder), model.spec, model.eos_tokens
@@ -176,8 +180,10 @@ class Pipeline:
             self._held = structs.replace(self._held, weights="disk")
         for key in list(self._registered) if new_tokenizer else ():
             self._unregister(key)
+        # A start reads as much and does more. Giving up too early costs only a restart.
+        timeout_s = self._answer_timeout_s + 2 * self._start_s
         try:
-            await self._ask(LoadWeights(folder, spec, eos_tokens, new_tokenizer), START_TIMEOUT_S)
+            await self._ask(LoadWeights(folder, spec, eos_tokens, new_tokenizer), timeout_s)
         except PipelineError:
             await self.stop()
         if await asyncio.to_thread(self._checkpoint_change):
