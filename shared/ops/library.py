@@ -7,7 +7,7 @@ import struct
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-INSTRUCTION_SETS = ("avx512bf16", "avx2", "portable")  # best first
+INSTRUCTION_SETS = ("amx", "avx512bf16", "avx2", "portable")  # best first
 
 _CALL_BYTES = 192
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 2

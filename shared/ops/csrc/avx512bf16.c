@@ -1,5 +1,5 @@
 // The kernels for x86-64 with AVX-512 BF16. Linear layers with bfloat16 weights round their input
-// to bfloat16, and multiply two pairs per lane and instruction.
+// to bfloat16, and multiply two pairs per lane and instruction. With AMX, only those layers differ.
 #include "calls.h"
 #ifdef HAVE_AVX512BF16
 
@@ -37,6 +37,8 @@ INLINE vec fused_pairs(vec a, vec b, vec c) {
 INLINE vec round_to_pairs(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
 
 #include "kernels.h"
+
+#include "amx.h"
 
 #if defined(__clang__) && !defined(EMULATED)
 #pragma clang attribute pop

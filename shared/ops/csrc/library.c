@@ -6,9 +6,25 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+#if defined(HAVE_AVX512BF16) && !defined(EMULATED)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux gives a process the tile registers only if it asks.
+static bool enable_amx(void) {
+    enum { BF16_AND_TILES = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           (edx & BF16_AND_TILES) == BF16_AND_TILES &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#endif
+
 // The kernels for an instruction set, or NULL if this build or this CPU lacks it.
 EXPORT backend *splitserve_backend(const char *name) {
 #ifdef HAVE_AVX512BF16
+    if (!strcmp(name, "amx") && splitserve_backend("avx512bf16") && enable_amx()) return run_amx;
     if (!strcmp(name, "avx512bf16") && __builtin_cpu_supports("avx512bf16") &&
         __builtin_cpu_supports("avx512bw"))
         return run_avx512bf16;

@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that the kernels use, lane by lane, so that any CPU can check their logic.
+// The AVX-512 and AMX that the kernels use, lane by lane, so that any CPU can check their logic.
 #include <stdint.h>
 #include <string.h>
 
@@ -58,4 +58,34 @@ static __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
                  widened(a[2 * i]) * widened(b[2 * i]));
 }
 
+// AMX, after the pseudocode in Intel's manual. The bytes from 48 on give each register's rows.
+static _Thread_local uint8_t tile_shapes[64];
+static _Thread_local union {
+    uint16_t halves[16][32];
+    float floats[16][16];
+} tile_registers[8];
+
+static void multiply_tiles(int c, int a, int b) {
+    for (int m = 0; m < tile_shapes[48 + c]; m++) {
+        for (int n = 0; n < 16; n++) {
+            float sums[2] = {0};
+            for (int k = 0; k < 32; k++)
+                sums[k % 2] += widened(tile_registers[a].halves[m][k]) *
+                               widened(tile_registers[b].halves[k / 2][2 * n + k % 2]);
+            tile_registers[c].floats[m][n] += sums[0] + sums[1];
+        }
+    }
+}
+
+#define TILE_ROWS_OF(t) for (int m = 0; m < tile_shapes[48 + t]; m++)
+#define AMX_CONFIGURE(shapes) memcpy(tile_shapes, &shapes, 64)
+#define AMX_RELEASE() memset(tile_shapes, 0, 64)
+#define AMX_ZERO(t) memset(&tile_registers[t], 0, 1024)
+#define AMX_LOAD(t, from, stride)                                                                  \
+    TILE_ROWS_OF(t) memcpy(tile_registers[t].floats[m], (const char *)(from) + m * (stride), 64)
+#define AMX_STORE(t, to, stride)                                                                   \
+    TILE_ROWS_OF(t) memcpy((char *)(to) + m * (stride), tile_registers[t].floats[m], 64)
+#define AMX_MULTIPLY multiply_tiles
+
+#define enable_amx() 1
 #define __builtin_cpu_supports(feature) (strncmp(feature, "avx512", 6) == 0)

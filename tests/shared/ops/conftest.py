@@ -12,13 +12,23 @@ from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from tests.support.devices import DTYPES, INTERPRETED, device_under_test
 
-EMULATED = pytest.param("emulated-avx512bf16", marks=pytest.mark.long)
+EMULATED = [pytest.param(f"emulated-{n}", marks=pytest.mark.long) for n in ("amx", "avx512bf16")]
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_collection_modifyitems(items):
+    """Beside any other dtype than bfloat16, `amx` is `avx512bf16`."""
+
+    def repeats(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return str(given.get("ops")).endswith("amx") and given.get("dtype") != "bfloat16"
+
+    items[:] = [item for item in items if not repeats(item)]
 
 
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
-    """The library with its AVX-512 intrinsics replaced by loops."""
+    """The library with its AVX-512 and AMX instructions replaced by loops."""
     source = Path(shared.ops.__file__).with_name("csrc")
     folder = tmp_path_factory.mktemp("emulated")
     compiler = ["cc", "-O1", "-fPIC", "-ffp-contract=off", "-Wno-psabi", "-pthread"]
@@ -31,7 +41,7 @@ def emulated_library(tmp_path_factory):
     return Library(folder / "kernels.so")
 
 
-@pytest.fixture(params=["triton"] if INTERPRETED else [*backends(), EMULATED, GPU])
+@pytest.fixture(params=["triton"] if INTERPRETED else [*backends(), *EMULATED, GPU])
 def ops(request):
     """Each backend. With TRITON_INTERPRET=1, only Triton's."""
     torch.manual_seed(0)
@@ -40,7 +50,8 @@ def ops(request):
     elif request.param in backends():
         ops = load_ops(torch.device("cpu"), request.param)
     else:
-        ops = NativeOps(request.getfixturevalue("emulated_library"), "avx512bf16")
+        library = request.getfixturevalue("emulated_library")
+        ops = NativeOps(library, request.param.removeprefix("emulated-"))
     ops.set_threads(2)
     with ops.device if request.param == "gpu" else nullcontext():  # where tests make their tensors
         yield ops

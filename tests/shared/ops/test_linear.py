@@ -19,7 +19,7 @@ def layer(columns, depth, dtype):
 
 
 def product(ops, x, weight, bias):
-    if ops.name == "avx512bf16" and weight.dtype == torch.bfloat16:
+    if ops.name in ("amx", "avx512bf16") and weight.dtype == torch.bfloat16:
         x = x.bfloat16()
     return functional.linear(rounded(ops, x, weight.dtype).double(), weight.double(), bias.double())
 
@@ -97,6 +97,15 @@ def test_a_column_has_the_same_bits_in_any_share_of_the_weight(ops, dtype, gated
     reordered = share(slice(None), x.flip(1))
     assert torch.allclose(reordered, whole, atol=1e-4)
     assert not torch.equal(reordered, whole)
+
+
+@pytest.mark.parametrize("depth", [1, 30, 33, 64])
+def test_what_is_not_finite_stays_in_its_own_row_and_column(ops, dtype, depth):
+    """Tiles reach past a weight's depth and a block's rows, and zero times NaN is NaN."""
+    x, (weight, _) = torch.randn(19, depth), layer(70, depth, dtype)
+    expected = linear(ops, x, ops.pack(weight))
+    x[9], weight[16], expected[9], expected[:, 16] = torch.nan, torch.nan, 0, 0
+    assert torch.equal(linear(ops, x, ops.pack(weight)).nan_to_num(), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], indirect=True)
