@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
     def repeats(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        return str(given.get("ops")).endswith("amx") and given.get("dtype") != "bfloat16"
+        return str(given.get("ops")).endswith("amx") and "bfloat16" not in str(given.get("dtype"))
 
     items[:] = [item for item in items if not repeats(item)]
 
