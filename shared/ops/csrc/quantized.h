@@ -4,8 +4,8 @@
 
 enum {
     VECTORS = STRIP / LANES,
-    WORD_TERMS = 8,    // the depth is padded to a multiple of this, as each group is one
-    FEW_ROWS = 2,      // so many take weights straight from the registers that widened them
+    WORD_TERMS = 8, // the depth is padded to a multiple of this, as each group is one
+    FEW_ROWS = LANES == 16 ? 4 : 2, // take weights straight from the registers that widened them
     CHUNK_TERMS = 128, // more rows share a widened copy of so many terms, which stays in L1
 };
 
@@ -96,7 +96,10 @@ INLINE void widen_terms(enum codes kind, int rows, const struct coded_strip *str
     switch (rows) {                                                                                \
     case 0: widen_terms(kind, 0, __VA_ARGS__); break;                                              \
     case 1: widen_terms(kind, 1, __VA_ARGS__); break;                                              \
-    default: widen_terms(kind, 2, __VA_ARGS__);                                                    \
+    case 2: widen_terms(kind, 2, __VA_ARGS__); break;                                              \
+    default:                                                                                       \
+        if (FEW_ROWS > 2 && rows == 3) widen_terms(kind, MIN(3, FEW_ROWS), __VA_ARGS__);           \
+        if (FEW_ROWS > 2 && rows == 4) widen_terms(kind, FEW_ROWS, __VA_ARGS__);                   \
     }
 
 static __attribute__((noinline)) void widen_strip(enum codes kind, int rows,

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from encoder_service.tower.attention import PackedAttention
+from shared.model.quantization.matrix import Encoding, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.states import StateMetadata
 from tests.support.devices import DTYPES, INTERPRETED
@@ -31,6 +32,11 @@ def gated_linear(ops, dtype, width):
     return lambda x, at: into(
         torch.empty(len(x), 123), lambda out: ops.linear(x, weight, out, None, "silu")
     )
+
+
+def quantized_linear(ops, dtype, width):
+    weight = ops.pack(seeded(100, width, Encoding("int4", 32, symmetric=False), torch.float32))
+    return lambda x, at: into(torch.empty(len(x), 100), lambda out: ops.linear(x, weight, out))
 
 
 def experts(ops, dtype, width):
@@ -117,6 +123,7 @@ CASES = [
         for dtype in FULL_AND_HALF
     ),
     *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, soft_cap, recurrent)),
+    (quantized_linear, None),
 ]
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"), CASES, ids=lambda v: getattr(v, "__name__", str(v))

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from shared.device import open_device
+from shared.model.quantization.matrix import Encoding, seeded
 from shared.ops import AttentionMetadata
 from shared.ops.autotune import PLAIN, tuner
 from shared.ops.autotune.__main__ import CandidateChecker
 from tests.shared.ops.test_attention import SCALE, SPLIT, Sequence, ints
 from tests.shared.ops.test_experts import grouped, routed
+from tests.shared.ops.test_linear import linear
 from tests.support.devices import INTERPRETED
 
 pytestmark = pytest.mark.parametrize(
@@ -125,6 +127,16 @@ def test_a_product_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
             used = type(shape.plain())(*tile_of(launches[-1]))
             assert result.kept == (PLAIN if used == shape.plain() else str(used))
             assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
+
+
+def test_a_quantised_product_has_its_tiles_proved_on_its_own_kind_of_codes(ops, tune, launches):
+    matrix, x = seeded(20, 320, Encoding("int4", 64), torch.float16), torch.randn(3, 320)
+    weight = ops.pack(matrix)
+    expected = linear(ops, x, weight)
+    (result,) = tune(decoding=False)
+    assert torch.equal(linear(ops, x, weight), expected)
+    assert {constants["CODES"] for _, _, constants in launches} == {"int4"}
+    assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
 
 
 def test_a_grouped_product_takes_a_tile_for_one_experts_share_of_the_rows(ops, tune, launches):
