@@ -43,8 +43,8 @@ FORMATS = {
     "compressed int4, experts": Format(
         "qwen3_moe", CompressedTensors("pack-quantized", **_INT4, symmetric=False)
     ),
-    "compressed int4, symmetric": Format(
-        "gemma3", CompressedTensors("pack-quantized", **_INT4 | {"group_size": 16})
+    "compressed int4, stacked experts": Format(
+        "gemma4", CompressedTensors("pack-quantized", **_INT4 | {"group_size": 16})
     ),
     "compressed int8, packed": Format(
         "qwen3", CompressedTensors("pack-quantized", **_INT8, strategy="channel", symmetric=False)

@@ -43,6 +43,12 @@ class CompressedTensors:
         from compressed_tensors.quantization import QuantizationConfig
         from compressed_tensors.quantization.utils import calculate_qparams
 
+        if weight.ndim == 3:  # stacked experts, which have been published without their shape
+            each, values = zip(*(self("weight", matrix) for matrix in weight), strict=True)
+            keys = each[0].keys() - {"weight_shape"}
+            stored = {key: torch.stack([parts[key] for parts in each]) for key in keys}
+            return {key.replace("weight", name): stored[key] for key in keys}, torch.stack(values)
+
         scheme = QuantizationConfig(**self.config).config_groups["group_0"]
         args, (outputs, inputs) = scheme.weights, weight.shape
         block = args.block_structure or (

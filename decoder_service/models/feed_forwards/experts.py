@@ -75,7 +75,8 @@ def find_layout(spec: ModelSpec, shape_of: Callable[[str], tuple[int, ...] | Non
     def fit(names: ExpertNames) -> int:
         shapes = _routed_shapes(spec, names)
         found = {name.format(0): shape_of(name.format(0)) for name in (names.gate, names.down)}
-        return sum(1 + (shape == shapes[name]) for name, shape in found.items() if shape)
+        # The last dimension may be packed.
+        return sum(1 + (own[:-1] == shapes[name][:-1]) for name, own in found.items() if own)
 
     return max(_LAYOUTS, key=fit)
 

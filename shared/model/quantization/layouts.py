@@ -121,7 +121,11 @@ def _bytes(scheme: Scheme, parts: dict[str, Tensor]) -> QuantizedTensor:
 def _packed(scheme: Scheme, parts: dict[str, Tensor]) -> QuantizedTensor:
     """compressed-tensors: words [out, in / n], and those of the zero points [out / n, groups]."""
     words, zeros = _words(parts["words"]), parts.get("zeros")
-    shape = *words.shape[:-1], int(parts["shape"].flatten()[-1])
+    shapes = [(*words.shape[:-1], words.shape[-1] * 32 // bits) for bits in _INTEGERS]
+    shapes = [shape for shape in shapes if _blocks(scheme, shape, parts["scales"])]
+    if "shape" in parts or len(shapes) != 1:  # stacked experts go without
+        shapes = [(*words.shape[:-1], int(parts["shape"].flatten()[-1]))]
+    [shape] = shapes
     bits, codes = _bits(shape[-1], words.shape[-1]), words.view(torch.uint8)
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = split_codes(_words(zeros).mT, bits)[..., : shape[-2]].mT
@@ -168,22 +172,31 @@ def _checked(
     parts: dict[str, Tensor],
 ) -> QuantizedTensor:
     """Finds the block that the scales are for, and sorts the terms by group."""
-    stored, (*stack, outputs, depth) = scales, shape
-    scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
-    blocks = {
-        (min(height, outputs), min(group, depth))
-        for height, group in scheme.blocks
-        if scales.shape == (*stack, -(-outputs // height), -(-depth // group))
-    }
-    if len(blocks) != 1 or not scales.is_floating_point():
-        raise ValueError(f"its scales are {_form(stored)}, for weights of shape {list(shape)}")
+    if len(blocks := _blocks(scheme, shape, scales)) != 1 or not scales.is_floating_point():
+        raise ValueError(f"its scales are {_form(scales)}, for weights of shape {list(shape)}")
+    scales = scales.reshape(_grid(scales, shape))
     if zeros is not None and zeros.numel() != scales.numel():
         raise ValueError(f"it has {zeros.numel()} zero points for {scales.numel()} scales")
     zeros = None if zeros is None else zeros.reshape(scales.shape)
     block, bits = blocks.pop(), Encoding(kind, 0).bits
-    if (order := _order(parts.get("groups"), depth, block[1])) is not None:
+    if (order := _order(parts.get("groups"), shape[-1], block[1])) is not None:
         codes = join_codes(split_codes(codes, bits).index_select(-1, order), bits)
     return QuantizedTensor(kind, tuple(shape), codes, block, scales, zeros, order)
+
+
+def _blocks(scheme: Scheme, shape: tuple[int, ...], scales: Tensor) -> set[Block]:
+    """Those of the scheme's for which weights of that shape have that many scales."""
+    *stack, outputs, depth = shape
+    return {
+        (min(height, outputs), min(group, depth))
+        for height, group in scheme.blocks
+        if _grid(scales, shape) == (*stack, -(-outputs // height), -(-depth // group))
+    }
+
+
+def _grid(scales: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Their shape, with the last dimensions of 1 that may have been left out."""
+    return *scales.shape, *[1] * (len(shape) - scales.ndim)
 
 
 def _order(groups: Tensor | None, depth: int, size: int) -> Tensor | None:

@@ -87,7 +87,7 @@ def test_g_idx_gives_each_input_its_group(stored):
         ("gptq", {"qzeros": words(2, 3)}, "neither 4 nor 8 bits"),
         ("gptq", {"g_idx": torch.zeros(16).int()}, "g_idx"),
         ("gptq", {"g_idx": ALTERNATING[:8]}, "g_idx"),
-        ("packed", {"weight_shape": None}, "has no shape"),
+        ("packed", {"weight_shape": None, "weight_scale": torch.ones(8, 3)}, "has no shape"),
         ("packed", {"weight_shape": torch.tensor([8, 24])}, "neither 4 nor 8 bits"),
     ],
 )
