@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shared.model.quantization.matrix import (
     WORD_TERMS,
-    Encoding,
+    CodeFormat,
     Quantized,
     Scaling,
     join_codes,
@@ -41,7 +41,7 @@ class QuantizedTensor:
         """If `transposed`, each is stored as [in, out]."""
         turn = -1 if transposed else 1
         (outputs, depth), (height, group) = self.shape[-2:][::turn], self.block[::turn]
-        encoding = Encoding(self.kind, group + -group % WORD_TERMS, self.zeros is None)
+        encoding = CodeFormat(self.kind, group + -group % WORD_TERMS, self.zeros is None)
 
         def stack(part: Tensor) -> Tensor:
             part = part.reshape(-1, *part.shape[-2:])
@@ -178,7 +178,7 @@ def _checked(
     if zeros is not None and zeros.numel() != scales.numel():
         raise ValueError(f"it has {zeros.numel()} zero points for {scales.numel()} scales")
     zeros = None if zeros is None else zeros.reshape(scales.shape)
-    block, bits = blocks.pop(), Encoding(kind, 0).bits
+    block, bits = blocks.pop(), CodeFormat(kind, 0).bits
     if (order := _order(parts.get("groups"), shape[-1], block[1])) is not None:
         codes = join_codes(split_codes(codes, bits).index_select(-1, order), bits)
     return QuantizedTensor(kind, tuple(shape), codes, block, scales, zeros, order)

@@ -11,7 +11,7 @@ from torch.nn import functional
 WORD_TERMS = 8  # rows of codes, and groups, are whole multiples of so many terms
 
 
-class Encoding(NamedTuple):
+class CodeFormat(NamedTuple):
     """weight = (code - zero point) * scale, in float32.
 
     Integer codes are unsigned, and if `symmetric` their zero point is the middle of their range.
@@ -34,7 +34,7 @@ class Encoding(NamedTuple):
 class Scaling:
     """All that gives codes their values."""
 
-    encoding: Encoding
+    encoding: CodeFormat
     dtype: torch.dtype  # to which a backend may round the weights, and the inputs of their product
     scales: Tensor  # float32 [out, groups]
     zeros: Tensor | None = None  # uint8 [out, groups], unless symmetric
@@ -133,7 +133,7 @@ def _same_order(first: Quantized, second: Quantized) -> bool:
     return one is other or (one is not None and other is not None and torch.equal(one, other))
 
 
-def seeded(columns: int, depth: int, encoding: Encoding, dtype: torch.dtype) -> Quantized:
+def seeded(columns: int, depth: int, encoding: CodeFormat, dtype: torch.dtype) -> Quantized:
     """Noise from torch's generator, about as large as a trained layer's weights."""
     levels, groups = 1 << encoding.bits, (columns, -(-depth // encoding.group))
     size = columns, (depth + -depth % WORD_TERMS) * encoding.bits // 8

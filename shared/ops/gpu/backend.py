@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.model.quantization.matrix import Encoding
+from shared.model.quantization.matrix import CodeFormat
 from shared.ops.forms import checked, dense, head_count, rotary_head_dim
 from shared.ops.gpu import attention, experts, linear, recurrent, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
@@ -398,7 +398,9 @@ class TritonOps(Ops):
         return cache.data, page_eights, cache.kv_heads, table, table.stride(0), *vectors
 
 
-def _scaling(weight: Weight) -> tuple[Encoding | None, Tensor | None, Tensor | None, Tensor | None]:
+def _scaling(
+    weight: Weight,
+) -> tuple[CodeFormat | None, Tensor | None, Tensor | None, Tensor | None]:
     own = weight.scaling
     return (own.encoding, own.order, own.scales, own.zeros) if own else (None, None, None, None)
 

@@ -12,7 +12,7 @@ import torch
 import triton
 
 from shared.model.activations import Activation
-from shared.model.quantization.matrix import Encoding
+from shared.model.quantization.matrix import CodeFormat
 
 SPLIT_KEYS = 512
 ROW_LIMITS = 16, 64, 256  # the last row count of each range, but for the one that has no end
@@ -71,7 +71,7 @@ class LinearShape(NamedTuple):
     out_dtype: torch.dtype
     experts: int = 0  # if it is a grouped product
     chosen: int = 0  # of them, by each row
-    encoding: Encoding | None = None  # if the weights are quantised
+    encoding: CodeFormat | None = None  # if the weights are quantised
 
     def __str__(self) -> str:
         extras = [name for name in ("gated", "bias", "residual") if getattr(self, name)]

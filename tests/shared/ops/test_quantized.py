@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shared.model.quantization.matrix import (
-    Encoding,
+    CodeFormat,
     Quantized,
     Scaling,
     concatenate,
@@ -19,11 +19,11 @@ from tests.support.devices import INTERPRETED
 
 # A group that no tile is a multiple of, one of several turns of a loop, and a whole row.
 ENCODINGS = [
-    Encoding("int4", 24, symmetric=False),
-    Encoding("int4", 128),
-    Encoding("int8", 32, symmetric=False),
-    Encoding("int8", 304),
-    Encoding("fp8", 128),
+    CodeFormat("int4", 24, symmetric=False),
+    CodeFormat("int4", 128),
+    CodeFormat("int8", 32, symmetric=False),
+    CodeFormat("int8", 304),
+    CodeFormat("fp8", 128),
 ]
 DEPTH = 301  # several chunks, and no whole number of words or groups
 
@@ -82,7 +82,7 @@ def test_every_code_is_read_exactly_in_every_place_of_a_word(ops, kind):
     else:
         expected = torch.stack([codes % 16, codes // 16], 2).flatten(1) - 8.0
     depth = expected.shape[1]
-    scaling = Scaling(Encoding(kind, depth), torch.float32, torch.ones(256, 1))
+    scaling = Scaling(CodeFormat(kind, depth), torch.float32, torch.ones(256, 1))
     weight = ops.pack(Quantized(codes, depth, scaling))
     assert torch.equal(linear(ops, torch.eye(depth), weight), expected.T)
 

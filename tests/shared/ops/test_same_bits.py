@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from encoder_service.tower.attention import PackedAttention
-from shared.model.quantization.matrix import Encoding, seeded
+from shared.model.quantization.matrix import CodeFormat, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.states import StateMetadata
 from tests.support.devices import DTYPES, INTERPRETED
@@ -35,7 +35,7 @@ def gated_linear(ops, dtype, width):
 
 
 def quantized_linear(ops, dtype, width):
-    weight = ops.pack(seeded(100, width, Encoding("int4", 32, symmetric=False), torch.float32))
+    weight = ops.pack(seeded(100, width, CodeFormat("int4", 32, symmetric=False), torch.float32))
     return lambda x, at: into(torch.empty(len(x), 100), lambda out: ops.linear(x, weight, out))
 
 

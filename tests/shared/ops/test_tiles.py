@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shared.device import open_device
-from shared.model.quantization.matrix import Encoding, seeded
+from shared.model.quantization.matrix import CodeFormat, seeded
 from shared.ops import AttentionMetadata
 from shared.ops.autotune import PLAIN, tuner
 from shared.ops.autotune.__main__ import CandidateChecker
@@ -130,7 +130,7 @@ def test_a_product_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
 
 
 def test_a_quantised_product_has_its_tiles_proved_on_its_own_kind_of_codes(ops, tune, launches):
-    matrix, x = seeded(20, 320, Encoding("int4", 64), torch.float16), torch.randn(3, 320)
+    matrix, x = seeded(20, 320, CodeFormat("int4", 64), torch.float16), torch.randn(3, 320)
     weight = ops.pack(matrix)
     expected = linear(ops, x, weight)
     (result,) = tune(decoding=False)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shared.model.quantization.matrix import Encoding, seeded
+from shared.model.quantization.matrix import CodeFormat, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
 from shared.ops.states import StateMetadata
@@ -144,10 +144,10 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
 
 def quantized(ops, dtype, _):
     matrix, routing = makers(3, 0)[0], Routing.empty(3, 1, 2, ops.device)
-    shifted = seeded(128, 4096, Encoding("int4", 32, symmetric=False), dtype)
+    shifted = seeded(128, 4096, CodeFormat("int4", 32, symmetric=False), dtype)
     ops.linear(matrix(4096), ops.pack_gated(shifted, shifted), matrix(128), None, "silu")
-    ops.linear(matrix(200), ops.pack(seeded(128, 200, Encoding("int8", 200), dtype)), matrix(128))
-    experts = [seeded(128, 768, Encoding("fp8", 128), dtype)] * 2
+    ops.linear(matrix(200), ops.pack(seeded(128, 200, CodeFormat("int8", 200), dtype)), matrix(128))
+    experts = [seeded(128, 768, CodeFormat("fp8", 128), dtype)] * 2
     ops.grouped_linear(matrix(768), ops.pack_experts(experts), routing, matrix(128))
 
 
@@ -193,7 +193,7 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
     from shared.ops.gpu import tiles, trials
 
     ops, kind = compiler(architecture), getattr(torch, dtype)
-    int4, fp8 = Encoding("int4", 128, symmetric=False), Encoding("fp8", 128)
+    int4, fp8 = CodeFormat("int4", 128, symmetric=False), CodeFormat("fp8", 128)
     shapes = [
         tiles.LinearShape(kind, 256, 4096, False, True, True, None, torch.float32),
         tiles.LinearShape(kind, 256, 4304, True, False, False, "silu", kind),
