@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 from tempfile import TemporaryDirectory
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -26,6 +27,7 @@ from tests.support.updates import (
 
 NORM = "model.text_model.layers.3.input_layernorm.weight"
 TOWER_NORM = "model.vision_model.post_layernorm.weight"
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def weights(change):
@@ -52,6 +54,9 @@ DAMAGES = {
         lambda saved: saved.update({TOWER_NORM: torch.ones(3)})
     ),
     f"'{NORM}' is quantised": weights(lambda saved: saved.update({NORM: saved[NORM].char()})),
+    "quantised with fp8": lambda folder: edit_json(
+        folder / "config.json", lambda saved: saved.update(quantization_config=FP8)
+    ),
     "gives norm_eps as 0.5": setting("config.json", "text_config", rms_norm_eps=0.5),
     "vision_config.layer_norm_eps to 0.5": setting(
         "config.json", "vision_config", layer_norm_eps=0.5
@@ -87,6 +92,22 @@ async def test_a_checkpoint_that_does_not_fit_is_refused_before_anything_is_touc
         assert engine.status() == before
         assert list(tmp_path.iterdir()) == [folder] and not open_weight_files()
         assert await served_by(engine) == expected["start"]
+
+
+@pytest.mark.ci
+@asynchronous
+async def test_both_services_find_a_hub_names_revision(tiny, tmp_path, expected, monkeypatch):
+    repository = tmp_path / "models--owner--model"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, step in (("main", "1" * 40, "both"), ("next", "2" * 40, "later")):
+        trained(repository / "snapshots" / commit, step)
+        (repository / "refs" / branch).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("fetch"))
+    async with whole_server(tiny) as engine:
+        for revision, step in ((None, "both"), ("next", "later")):
+            await engine.update_weights("owner/model", revision)
+            assert await served_by(engine) == expected[step]
 
 
 @pytest.mark.ci

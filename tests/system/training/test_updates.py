@@ -62,7 +62,7 @@ def test_by_the_command_with_another_tower_and_after_a_rank_is_killed(split, tmp
     assert split.client.status().restarts > restarts
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_rank_that_dies_halfway_comes_back_on_the_new_weights(split, tmp_path):
     restarts = split.client.status().restarts
     update_with_a_death(split, trained(tmp_path / "model", "later"), traps.MID_UPDATE, after=10)
