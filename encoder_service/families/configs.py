@@ -16,7 +16,7 @@ Settings = TypeVar("Settings", bound=msgspec.Struct)
 _OWN_FILES = {"video_processor": ("video_preprocessor_config.json",)}
 # What saving and training rewrite in a config, and no tower reads. So are the ids of tokens.
 _IGNORED = ("dtype", "transformers_version", "tie_word_embeddings", "use_cache", "text_config")
-_READ_OF_TEXT = ("hidden_size", "max_position_embeddings")
+_READ_OF_TEXT = ("hidden_size", "max_position_embeddings", "use_bidirectional_attention")
 
 
 def read_config(saved: dict[str, Any], kind: Any) -> Any:
@@ -54,7 +54,8 @@ def tower_settings(
     saved = checkpoint.config | {"pad_token_id": None}
     config = read_config(saved, CONFIG_MAPPING[checkpoint.config["model_type"]])
     settings = dict(_flattened(config))
-    settings |= {f"text_config.{name}": getattr(config.text_config, name) for name in _READ_OF_TEXT}
+    text = config.text_config
+    settings |= {f"text_config.{name}": getattr(text, name, None) for name in _READ_OF_TEXT}
     for part, record in processors.items():
         values = msgspec.to_builtins(read_processor(checkpoint, part, record))
         settings |= {f"{part}.{name}": value for name, value in values.items()}

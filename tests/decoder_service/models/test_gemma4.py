@@ -1,4 +1,4 @@
-"""Gemma 4's configs, at their published sizes, against what transformers builds from them."""
+"""Gemma 4's configs at their published sizes, and what its unlike layers ask of a rank."""
 
 import copy
 import json
@@ -12,7 +12,13 @@ from decoder_service.models.description import check_config
 from decoder_service.models.layer import weight_shapes
 from decoder_service.models.rotary import frequencies
 from decoder_service.models.shard import plan_shards
+from decoder_service.worker.memory.graph_trial import GraphTrial
+from shared.device import open_device
+from shared.device.cpu import CpuDevice
+from shared.ops.autotune import PLAIN
 from splitserve.protocol.errors import StartupError
+from tests.support.families import seeded_checkpoint
+from tests.support.ranks import starts
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 LARGE = {
@@ -72,6 +78,19 @@ def test_each_layers_shapes_and_frequencies_are_those_of_transformers(name):
             plan_shards(spec, 2, 1)
     else:
         assert len(plan_shards(spec, 2, 16)) == 32
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("name", "sources"), [("gemma4", [None, None]), ("gemma4-small", [None, None, 0, 1])]
+)
+def test_the_trial_of_graphs_runs_a_layer_of_each_kind(name, sources, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "captures_graphs", True)
+    trial = GraphTrial.of(starts(seeded_checkpoint(name))[0])
+    assert [shape.kv_layer for shape in trial.spec.layer_shapes] == sources
+    form = trial.prepare(open_device(torch.device("cpu")))
+    plain, padded = (torch.cat(form(each).outputs) for each in (PLAIN, "graphs"))
+    assert torch.equal(plain, padded) and not torch.equal(plain[0], plain[1])
 
 
 @pytest.mark.parametrize(

@@ -81,21 +81,23 @@ def recorded_inputs(family, name):
     return given | {"mm_token_type_ids": kinds}
 
 
-@functools.cache
-def processor_for(family):
-    folder = seeded_checkpoint(family)
-    if not family.startswith("gemma4"):
-        return AutoProcessor.from_pretrained(folder)
+def pictures_of(case):
+    return [PIL.Image.open(io.BytesIO(file.data())) for file in case.files]
 
-    class WithoutVideo(transformers.Gemma4Processor):
-        """Its video processor needs torchvision."""
 
-        def check_argument_for_proper_class(self, *_):
-            pass
-
-    pictures = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
-    sounds, template = transformers.Gemma4AudioFeatureExtractor(), tokenizer(family).chat_template
-    return WithoutVideo(sounds, pictures, tokenizer(family), None, template)
+def gemma4_inputs(family, case):
+    """By the parts of its processor, which in transformers 5.17 itself needs torchvision."""
+    words = tokenizer(family)
+    cut = transformers.Gemma4ImageProcessorPil.from_pretrained(seeded_checkpoint(family))
+    given = dict(cut(pictures_of(case), return_tensors="pt", **case.options))
+    chat = words.apply_chat_template(
+        case.conversation(), add_generation_prompt=True, tokenize=False
+    )
+    text, *rest = chat.split(words.image_token)
+    for rows, after in zip(given.pop("num_soft_tokens_per_image"), rest, strict=True):
+        text += words.boi_token + words.image_token * int(rows) + words.eoi_token + after
+    ids = words(text, add_special_tokens=False, return_tensors="pt").input_ids
+    return given | {"input_ids": ids, "mm_token_type_ids": (ids == words.image_token_id).long()}
 
 
 def processed_inputs(family, case):
@@ -104,12 +106,14 @@ def processed_inputs(family, case):
         return tokenizer(family).apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         )
-    processor = processor_for(family)
+    if family.startswith("gemma4"):
+        return gemma4_inputs(family, case)
+    processor = AutoProcessor.from_pretrained(seeded_checkpoint(family))
     text = processor.apply_chat_template(case.conversation(), add_generation_prompt=True)
     if family == "qwen2_audio":
         media = {"audio": [melody(f.seed, *f.shape) for f in case.files], "sampling_rate": 16000}
     else:
-        media = {"images": [[PIL.Image.open(io.BytesIO(file.data())) for file in case.files]]}
+        media = {"images": [pictures_of(case)]}
     starts = not text.startswith(processor.tokenizer.bos_token or "\0")
     return processor(
         text=text, add_special_tokens=starts, return_tensors="pt", **media, **case.options
@@ -152,6 +156,23 @@ def test_rotary_positions_are_equal(family, name):
     assert list(prompt.rotary) == positions[:, 0].T.flatten().tolist()
     assert prompt.rotary_shift == shift.item()
     assert (positions != positions[0]).any()
+
+
+def test_gemma_4s_inputs_are_those_of_its_whole_processor():
+    class WithoutVideo(transformers.Gemma4Processor):
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    words, case = tokenizer("gemma4"), CASES["gemma4"]["two images"]
+    cut = transformers.Gemma4ImageProcessorPil.from_pretrained(seeded_checkpoint("gemma4"))
+    processor = WithoutVideo(transformers.Gemma4AudioFeatureExtractor(), cut, words, None)
+    text = words.apply_chat_template(
+        case.conversation(), add_generation_prompt=True, tokenize=False
+    )
+    theirs = processor([pictures_of(case)], text, add_special_tokens=False, return_tensors="pt")
+    ours = gemma4_inputs("gemma4", case)
+    assert theirs.keys() - ours.keys() == {"attention_mask"}
+    assert all(torch.equal(value, theirs[key]) for key, value in ours.items())
 
 
 def test_audio_beyond_the_first_window_is_heard():

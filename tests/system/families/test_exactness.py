@@ -53,7 +53,7 @@ def runs(family):
     """The short context holds no saved state, so a recurrent model would have no prefix hit."""
     ci, long = pytest.mark.ci, pytest.mark.long
     if not family.startswith("qwen3_5"):
-        yield pytest.param(family, INPROC, SHORT, marks=ci)
+        yield pytest.param(family, INPROC, SHORT, marks=long if family == "gemma4_text" else ci)
     yield pytest.param(family, INPROC, LONG, marks=ci if family == "qwen3_5_moe" else long)
     yield pytest.param(family, {"executor": "process", "pp": 2, "tp": 2}, LONG, marks=long)
 
