@@ -180,6 +180,22 @@ def test_an_answer_of_other_weights_is_never_written(batch, tmp_path, monkeypatc
     assert len({line["splitserve"]["checkpoint"] for line in results(tmp_path / "out")}) == 1
 
 
+def test_lines_with_tools_get_calls_which_a_second_run_repeats(batch, tmp_path):
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    function = {"name": "pick", "parameters": schema | {"additionalProperties": False}}
+    body = {"messages": [{"role": "user", "content": "Pick."}]}
+    body |= {"tools": [{"type": "function", "function": function}], "parallel_tool_calls": False}
+    (tmp_path / "in").write_text(json.dumps({"custom_id": "q", "body": body}))
+    for out in ("first", "second"):
+        assert batch("in", out, '--body={"tool_choice": "required"}').status == 0
+    [line] = results(tmp_path / "first")
+    assert results(tmp_path / "second") == [line]
+    [choice] = line["response"]["body"]["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "pick")
+    assert json.loads(call["function"]["arguments"])["n"] in (1, 2) and call["id"]
+
+
 def test_an_aborted_request_is_a_failure_that_can_be_redone(batch, tmp_path, monkeypatch):
     write_requests(tmp_path / "in", 2)
     generate, aborts = AsyncClient.generate, iter([True])
