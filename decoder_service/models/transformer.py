@@ -71,8 +71,10 @@ class Transformer:
             index: buffer(spec.hidden_size)
             for index in range(shard.layers(spec).start, spec.deep_layers)
         }
-        users = *weights.layers, *filter(None, [weights.per_layer])
-        widest = dict(sorted(entry for user in users for entry in user.buffers().items()))
+        needs = [layer.buffers() for layer in weights.layers]
+        if weights.per_layer is not None:
+            needs.append(weights.per_layer.buffers())
+        widest = dict(sorted(entry for need in needs for entry in need.items()))
         self._buffers = {name: buffer(*shape) for name, shape in widest.items()}
         self._routing = None
         if experts := spec.experts:
