@@ -129,13 +129,23 @@ class Checkpoint:
         return self.stored_dtype(name) in ("F16", "BF16", "F32", "F64")
 
     def tensor(self, name: str) -> "Tensor":
-        """A weight in its stored dtype. A mapped file that is cut short would end the process."""
-        if name not in self._stored:
-            raise StartupError(f"The checkpoint lacks the weight '{name}'; download it again.")
-        path = self._stored[name].path
-        with self.reading(path), safe_open(path, "pt", backend="pread") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+        """One weight, in its stored dtype."""
+        return self.reader()(name)
+
+    def reader(self) -> Callable[[str], "Tensor"]:
+        """For many weights. Opening a file parses its whole header, so it keeps the files open."""
+        files: dict[Path, Any] = {}
+
+        def read(name: str) -> "Tensor":
+            if name not in self._stored:
+                raise StartupError(f"The checkpoint lacks the weight '{name}'; download it again.")
+            with self.reading(path := self._stored[name].path):
+                if path not in files:  # not mapped, or cutting it short would end the process
+                    files[path] = safe_open(path, "pt", backend="pread")
+                tensor: Tensor = files[path].get_tensor(name)
+                return tensor
+
+        return read
 
     def digest(self) -> str:
         """A hash, in hex, of the content of config and weights, wherever they lie.

@@ -17,7 +17,7 @@ FOLDER = "TRAPS_FOLDER"
 BEFORE_WRITE = "before-write"  # an encoder has computed a piece, and holds no lock yet
 MID_WRITE = "mid-write"  # it holds the lock, has checked the grant, and has copied half
 TORN_WRITE = "torn-write"  # it does not stop, but leaves the second half of a copy zeroed
-MID_UPDATE = "mid-update"  # a rank is about to read a weight
+MID_UPDATE = "mid-update"  # a rank is about to read from a checkpoint
 TOWER_DROPPED = "tower-dropped"  # an encoder is about to read another
 RANK_START = "rank-start"  # for as long as this is armed, every new rank exits
 FATAL_SEED = 666  # a request with it kills each rank that it reaches
@@ -130,6 +130,6 @@ if __name__ == "sitecustomize":
             os._exit(7)
         changes = {
             "decoder_service.worker.rank": _trap_steps,
-            "shared.model.checkpoint": _trap_before("Checkpoint", "tensor", MID_UPDATE),
+            "shared.model.checkpoint": _trap_before("Checkpoint", "reading", MID_UPDATE),
         }
         sys.meta_path.insert(0, _AfterImport(changes))

@@ -98,7 +98,7 @@ class ModelMemory:
         # Our own would pack the temporary copies beside the weights, on pages that then stay.
         ops = load_ops(self._device.place, self._ops.name)
         with cores.working(), self._device.loading():
-            source = Checkpoint(folder).tensor
+            source = Checkpoint(folder).reader()
             overwrite_weights(self._weights, source, spec, self._config.shard, ops)
 
     def _measure_step(self) -> MemoryUsage:

@@ -37,7 +37,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.scheme = read_scheme(checkpoint.config)
         self._checkpoint, self._quantized = checkpoint, dict[str, Parts]()
-        self.names = set(checkpoint.names())
+        self.names, self._tensor = set(checkpoint.names()), checkpoint.reader()
         if self.scheme:
             find = _in_place if self.scheme.method in ("awq", "gptq") else _added
             self._quantized = dict(find(self.names))
@@ -59,10 +59,10 @@ class StoredWeights:
 
     def read(self, name: str) -> "Tensor | QuantizedTensor":
         if self.scheme is None or name not in self._quantized:
-            return self._checkpoint.tensor(name)
+            return self._tensor(name)
         from shared.model.quantization import layouts
 
-        parts = {role: self._checkpoint.tensor(own) for role, own in self._quantized[name].items()}
+        parts = {role: self._tensor(own) for role, own in self._quantized[name].items()}
         with layouts.naming(name):
             return layouts.read(self.scheme, parts)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
+import psutil
 import pytest
 import torch
 from blake3 import blake3
@@ -40,6 +41,17 @@ def test_weights_are_read_as_stored_and_leave_no_file_mapped(tmp_path, sharded):
     torch.testing.assert_close(read, WEIGHTS, rtol=0, atol=0)
     assert all(checkpoint.shape(name) == weight.shape for name, weight in WEIGHTS.items())
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_reader_opens_each_file_once_and_closes_it_when_it_is_dropped(tmp_path):
+    def open_files():
+        return [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+    read = save(tmp_path).reader()
+    torch.testing.assert_close({name: read(name) for name in WEIGHTS}, WEIGHTS, rtol=0, atol=0)
+    assert len(open_files()) == 1
+    del read
+    assert not open_files()
 
 
 def test_the_digest_follows_the_content_and_not_the_place(tmp_path):
