@@ -82,6 +82,9 @@ def _gemma(write: Write) -> Reader[None]:
             while (character := (yield)) != QUOTE:
                 write(_escaped(character))
             write('"')
+        elif character == "N":
+            yield from _until("e")
+            write(_PYTHON_CONSTANTS["None"])
         else:
             write(", " if character == "," else character)
         if character in "{[":

@@ -42,6 +42,7 @@ _CLOCK = "strftime_now"
 _CLOCK_CALL = re.compile(rf"""{_CLOCK}\(\s*(["'])(.*?)\1\s*\)""")
 
 _QUESTION = Message("user", ("?",))
+_THINKING_PROBE = Request(messages=(_QUESTION,), chat_template_kwargs={"enable_thinking": True})
 _OFFERED, _CALLED = "tool_that_is_offered", "tool_that_was_called"
 _TOOL_PROBE = Request(
     messages=(
@@ -83,7 +84,7 @@ class ChatTemplate:
         self._source, self._tokenizer, self._multimodal = source, tokenizer, multimodal
         self._has_tools, self._opens_reasoning = True, False  # while it is probed
         self.reasoning = next(filter(self._reasons_in, REASONING_FORMATS.values()), None)
-        thinking = self.probe(Request(messages=(_QUESTION,), reasoning_effort="high"))
+        thinking = self.probe(_THINKING_PROBE)
         self._opens_reasoning = self._ends_in_reasoning(thinking)
         with_tools = self.probe(_TOOL_PROBE)
         self._has_tools = _OFFERED in with_tools and _CALLED in with_tools

@@ -1,6 +1,7 @@
 """Tools and earlier calls, in the forms that chat templates take."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -40,32 +41,38 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 def tools_as_text(request: Request) -> Request:
     """For a template that would leave tools, calls and results out. Roles still take turns."""
-    messages: list[Message] = []
-    parts: list[list[str | Media]] = []
+    turns: list[tuple[Message, list[str | Media]]] = []
     offer, follows_result = _offer(callable_tools(request)), False
     for message in request.messages:
         role = "user" if message.role == "tool" else message.role
-        if follows_result and role == "user":
-            parts[-1] += ["\n", *message.parts]
-        else:
-            messages.append(replace(message, role=role, tool_calls=()))
-            parts.append(list(message.parts))
-        if message.tool_calls:
-            calls = "\n".join(map(_written, message.tool_calls))
-            parts[-1] = [*filter(None, parts[-1]), calls]
+        if not (follows_result and role == "user"):
+            turns.append((replace(message, role=role, tool_calls=()), []))
+        parts = turns[-1][1]
         if offer and role == "user":
-            parts[-1].insert(0, offer)
+            parts.append(offer)
             offer = ""
+        parts += [*message.parts, *map(_written, message.tool_calls)]
         follows_result = message.role == "tool"
-    turns = (replace(turn, parts=tuple(own)) for turn, own in zip(messages, parts, strict=True))
-    return replace(request, messages=tuple(turns), tools=())
+    messages = (
+        turn if len(parts) == len(turn.parts) else replace(turn, parts=_on_lines(parts))
+        for turn, parts in turns
+    )
+    return replace(request, messages=tuple(messages), tools=())
 
 
 def _offer(tools: tuple[Tool, ...]) -> str:
     lines = [json.dumps(declaration(tool)["function"], ensure_ascii=False) for tool in tools]
-    return (
-        "\n".join(["Answer with a call of one of these functions:", *lines, "\n"]) if lines else ""
-    )
+    heading = "Answer with a call of one of these functions:"
+    return "\n".join([heading, *lines, ""]) if tools else ""
+
+
+def _on_lines(parts: list[str | Media]) -> tuple[str | Media, ...]:
+    """Neighbouring texts as one, since a template may trim each part and run them together."""
+    joined: list[str | Media] = []
+    for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        neighbours = list(run)
+        joined += ["\n".join(map(str, neighbours))] if is_text else neighbours
+    return tuple(joined)
 
 
 def _written(call: ToolCall) -> str:

@@ -107,6 +107,7 @@ class GemmaArguments:
     def _arm(self, arm: Schema) -> str:
         writers: dict[str, Callable[[Schema], str]] = {
             "string": lambda arm: f"quote {self._lark.terminal(_text(arm))} quote",
+            "null": lambda _: '("null" | "None")',  # earlier templates print Python's
             "array": self._array,
             "object": self._object,
         }

@@ -122,6 +122,13 @@ def test_a_call_is_cut_off_wherever_max_tokens_falls(engine_of, form):
     assert '{"text": "a' in seen  # a string streams
 
 
+def test_gemma_may_spell_null_as_python_does(engine_of):
+    engine, call = engine_of("gemma4"), 'call:note{count:None,text:<|"|>None<|"|>}'
+    pieces = "<|tool_call>", call, "<tool_call|>", "<|tool_response>"
+    assert engine.allows(ASK, engine.tokens(*pieces))
+    assert engine.answer(ASK, *pieces).tool_calls[0].arguments == '{"count": null, "text": "None"}'
+
+
 def test_only_a_calls_first_delta_has_its_id_and_name(engine_of):
     engine = engine_of("hermes")
     replies = engine.replies(ASK, engine.tokens("Well.\n\n", *CALL, "\n", *CALL))

@@ -86,7 +86,8 @@ def test_a_template_without_tools_gets_them_as_text(engine_of):
     text = engine.tokenizer.decode(engine.prompt(loop("word", QUESTION)))
     system, user, assistant, result, _ = text.split("<end_of_utterance>\n")
     assert user.startswith("User: Answer with a call") and '{"name": "note", "desc' in user
-    assert assistant.endswith('{"name": "note", "arguments": {"word": ["word"]}}')
+    assert user.endswith("}\n\nwor\nd")
+    assert assistant.endswith('So word\n{"name": "note", "arguments": {"word": ["word"]}}')
     assert (system, result) == ("<|im_start|>System: word", "User: word\nHi")
 
 
