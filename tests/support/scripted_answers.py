@@ -55,15 +55,15 @@ class ScriptedEngine:
         matcher, (*body, end) = self._matcher(request), tokens
         return all(map(matcher.consume_token, body)) and end in _allowed(matcher)
 
-    def random_tokens(self, request, count):
+    def random_tokens(self, request, count, most=2000):
         """Seeded answers that the request's grammar allows. Strings and lists end soon."""
         start, dice = self._matcher(request), random.Random(0)
         markers = list(self.tokenizer.controls.values())
-        endings = [*self.tokens(*'"]}\n<')[:-1], *markers]
+        endings = [*self.tokens(*'"]}\n<>:')[:-1], *markers]
         way_out = self.tokens(*"\n</parameter>")[:-1]  # of a string in XML
         for _ in range(count):
             matcher, tokens = start.deep_copy(), []
-            while self.end not in tokens[-1:]:
+            while self.end not in tokens[-1:] and len(tokens) < most:
                 allowed = _allowed(matcher)
                 near = np.intersect1d(endings, allowed).tolist()
                 hurry = near and dice.random() < min(len(tokens) / 100, 0.5)

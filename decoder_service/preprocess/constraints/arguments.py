@@ -21,16 +21,18 @@ from decoder_service.tokenizer.formats import OTHER_PARAMETERS, PARAMETER_END
 from decoder_service.tokenizer.grammar import GrammarError
 
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_OPENINGS = {"array": r"\[", "object": r"\{"}
 # Qwen3.5's template spells a parameter's constants as Python does, and so its models may.
 _NOT_A_STRING = {
     "null": "null|None",
     "boolean": "true|false|True|False",
     "integer": _NUMBER,
     "number": _NUMBER,
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
+    **{kind: f"{opening}(?s:.*)" for kind, opening in _OPENINGS.items()},
 }
 _CONSTANTS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
+# The lexer sees at once that its complement is empty. With `.*` it would count up to `maxLength`.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _XML_KEY = r"[^>\n]+"
 _GEMMA_KEY = r"[^:,{}\[\]\n]+"
 
@@ -68,13 +70,15 @@ class XmlArguments:
         others = [arm for arm in arms if arm["type"] != "string"]
         end = literal(PARAMETER_END + "\n")
         values = [f"{self._json(arm)} {end}" for arm in others]
-        looks = "|".join(dict.fromkeys(_NOT_A_STRING[arm["type"]] for arm in others))
-        self.json_values[key] = looks
+        kinds = dict.fromkeys(arm["type"] for arm in others)
+        looks = self.json_values[key] = "|".join(map(_NOT_A_STRING.__getitem__, kinds))
         if texts:
             # The lexer never goes back. So a string includes its end, and gives way at once.
-            closed = rf"(?s:.*\n)?{PARAMETER_END.lstrip()}(?s:.*)"
-            unlike = rf"{closed}|(?:{looks})(?:\n(?s:.*))?" if looks else closed
-            values.append(lark.terminal(f"(({' | '.join(texts)}) & ~{regex(unlike)}) {end}"))
+            starts = [rf"(?s:.*\n)?{PARAMETER_END.lstrip()}"]
+            starts += [_OPENINGS.get(kind) or rf"(?:{_NOT_A_STRING[kind]})\n" for kind in kinds]
+            unlike = f"{regex('|'.join(starts))} {_ANY_BYTES}"
+            unlike += f" | {regex(looks)}" if looks else ""
+            values.append(lark.terminal(f"(({' | '.join(texts)}) & ~({unlike})) {end}"))
         return f'"\\n" {lark.rule(*values)}' if values else None
 
     def _json(self, arm: Schema) -> str:

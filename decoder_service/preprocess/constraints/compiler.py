@@ -23,6 +23,7 @@ _QUICK_CPU_SECONDS = 0.2
 _QUICK_MEMORY_BYTES = 64 * MIB
 _QUICK_SOURCE_BYTES = 2**15
 _COSTLY_GRAMMARS_KEPT = 8
+_TOOL_SETS_KEPT, _LONGEST_KEPT = 64, 4 * _QUICK_SOURCE_BYTES
 _ANSWER_TIMEOUT_S = 120.0  # for a helper that gets no CPU time
 
 _CAUSES = {
@@ -38,8 +39,9 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._quick = _Helper(_QUICK_CPU_SECONDS, _QUICK_MEMORY_BYTES)
         self._patient = _Helper(CPU_SECONDS, MEMORY_BYTES)
-        # A batch repeats its schema, and an agent its tools.
-        # None: it is known to be costly, and not yet compiled.
+        # An agent repeats its tools in every turn, and each takes 2 ms.
+        self._tool_sets: LRUCache[bytes, Compiled] = LRUCache(_TOOL_SETS_KEPT)
+        # A batch repeats its schema. None: it is known to be costly, and not yet compiled.
         self._costly: LRUCache[bytes, Compiled | None] = LRUCache(_COSTLY_GRAMMARS_KEPT)
 
     async def compile(
@@ -52,10 +54,12 @@ class GrammarCompiler:
         subjects = ["tools"] if rules and rules.tools else []
         subjects += [f"structured_outputs.{_field(constraint)}"] if constraint else []
         source = json.encode((constraint, rules))
-        compiled = self._costly.get(source)
+        compiled = self._tool_sets.get(source) or self._costly.get(source)
         if compiled is None and len(source) <= _QUICK_SOURCE_BYTES:
             async with self._quick.turn:
                 compiled = await self._compile_quickly(source)
+            if compiled and rules and rules.tools and len(compiled.grammar) <= _LONGEST_KEPT:
+                self._tool_sets[source] = compiled
         if compiled is None:
             async with self._patient.turn:
                 compiled = self._costly.get(source) or await self._compile_costly(source)

@@ -77,12 +77,18 @@ def cut_again(engine, tokens, dice):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@settings(derandomize=True, max_examples=25, deadline=None)
-@given(passages, passages, st.lists(calls, max_size=2), st.randoms(use_true_random=True))
-def test_streamed_and_whole_answers_agree_at_any_boundaries(
-    engine_of, form, reasoning, text, made, dice
-):
+@pytest.mark.parametrize("count", [20, pytest.param(400, marks=pytest.mark.long)])
+def test_streamed_and_whole_answers_agree_at_any_boundaries(engine_of, form, count):
+    @settings(derandomize=True, max_examples=count, deadline=None)
+    @given(passages, passages, st.lists(calls, max_size=2), st.randoms(use_true_random=True))
+    def check(reasoning, text, made, dice):
+        check_answer(engine, form, reasoning, text, made, dice)
+
     engine = engine_of(form)
+    check()
+
+
+def check_answer(engine, form, reasoning, text, made, dice):
     if form == "llama3_json":  # it has no reasoning, and either text or one call
         reasoning, text, made = "", "" if made else text, made[:1]
     elif form == "qwen3_xml":

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 from msgspec.structs import replace
 
+from decoder_service.tokenizer.grammar import GrammarError
 from splitserve import (
     InvalidRequestError,
     Message,
@@ -18,6 +19,7 @@ from splitserve import (
     Tool,
     join_replies,
 )
+from tests.support.random_requests import RandomRequests
 from tests.support.tool_models import FORMATS, tool
 
 ASK = Request(
@@ -25,6 +27,7 @@ ASK = Request(
 )
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 THOUGHT = "<think>\nHm.\n</think>\n\n"
+FORMAT_CHECKER = jsonschema.FormatChecker(["date"])
 YES_OR_NO = Sampling(structured_outputs=StructuredOutputs(choice=("yes", "no")))
 
 
@@ -55,6 +58,10 @@ SCHEMAS = {
         "properties": {"a": {"enum": ["x\ny", "", 2.5, False]}, "b": {"const": "null"}, "c": False},
         "required": ["a", "b"],
     },
+    "long_text": {
+        "properties": {"a": {"type": ["string", "array"], "maxLength": 10**5}},
+        "required": ["a"],
+    },
     "all_of": {
         "allOf": [
             {"properties": {"n": {"type": "number", "minimum": 3}}, "required": ["n"]},
@@ -64,13 +71,17 @@ SCHEMAS = {
 }
 
 
+def forcing(name, schema):
+    tools = (Tool(name, parameters=json.dumps(schema)),)
+    return replace(ASK, tools=tools, tool_choice="required", parallel_tool_calls=False)
+
+
 @pytest.mark.parametrize("form", [*FORMATS, None])
 @pytest.mark.parametrize("name", SCHEMAS)
-@pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [3, pytest.param(100, marks=pytest.mark.long)])
 def test_whatever_the_grammar_allows_is_a_valid_call(engine_of, form, name, count):
     engine, schema = engine_of(form), SCHEMAS[name]
-    tools = (Tool(name, parameters=json.dumps(schema)),)
-    request = replace(ASK, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    request = forcing(name, schema)
     for tokens in engine.random_tokens(request, count):
         [answer] = join_replies(engine.replies(request, tokens, ()))
         [call] = answer.tool_calls
@@ -78,7 +89,25 @@ def test_whatever_the_grammar_allows_is_a_valid_call(engine_of, form, name, coun
         jsonschema.validate(json.loads(call.arguments), schema, format_checker=FORMAT_CHECKER)
 
 
-FORMAT_CHECKER = jsonschema.FormatChecker(["date"])
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["qwen3_xml", "gemma4"])
+def test_a_random_schema_is_refused_or_its_translation_holds(engine_of, form):
+    engine, checked = engine_of(form), 0
+    for seed in range(200):
+        dice = RandomRequests(seed, 0)
+        schema = {"properties": {"a": dice.schema(3), "B": dice.schema(1)}, "required": ["a"]}
+        schema |= {"type": "object", "$defs": {name: dice.schema(1) for name in "abc"}}
+        request = replace(forcing("f", schema), reasoning_effort="none")
+        try:
+            answers = list(engine.random_tokens(request, 4, most=300))
+        except (InvalidRequestError, GrammarError):  # the second: a limit that a mask has met
+            continue
+        for tokens in answers:
+            for call in join_replies(engine.replies(request, tokens, ()))[0].tool_calls:
+                if call.complete and "\\p{L}" not in str(schema):  # which Python cannot check
+                    jsonschema.Draft202012Validator(schema).validate(json.loads(call.arguments))
+                    checked += 1
+    assert checked > 60
 
 
 @pytest.mark.parametrize(

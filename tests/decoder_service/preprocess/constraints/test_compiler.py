@@ -6,8 +6,10 @@ import psutil
 import pytest
 
 from decoder_service.preprocess.constraints import compiler as module
+from decoder_service.preprocess.constraints.answers import AnswerRules
 from decoder_service.preprocess.constraints.compiler import GrammarCompiler
-from splitserve import StructuredOutputs
+from decoder_service.tokenizer.formats import PLAIN_JSON, AnswerFormat
+from splitserve import StructuredOutputs, Tool
 from splitserve.protocol.errors import InvalidRequestError
 from tests.support.heavy_requests import linked_definitions, wide_object
 
@@ -121,6 +123,17 @@ def test_callers_of_one_costly_schema_pay_for_it_once(run, monkeypatch):
 
     assert all(isinstance(outcome, InvalidRequestError) for outcome in run(scenario()))
     assert len(starts) <= 2  # the quick helper and the patient one
+
+
+def test_tools_that_come_again_need_no_helper(run, compiler):
+    def compile_tool(name):
+        rules = AnswerRules(AnswerFormat(calls=PLAIN_JSON, forced=True), (Tool(name),))
+        return run(compiler.compile(None, rules))
+
+    first = compile_tool("a")
+    run(compiler.close())
+    assert compile_tool("a") == first and not helpers()
+    assert compile_tool("b") != first and helpers()
 
 
 def test_a_helper_that_was_killed_costs_no_request(run, compiler):
