@@ -53,4 +53,6 @@ def bits(reply):
         reply.logprobs,
         reply.prompt_logprobs,
         reply.digests,
+        reply.reasoning,
+        reply.tool_calls,
     )

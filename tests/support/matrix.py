@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from splitserve import StructuredOutputs, join_replies
 from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
+from tests.support.tool_models import tool
 
 PROMPTS = 34
 RESCORED = (0, 1, 3, 6, 17)  # with no picture, one and two
+CALLING = (2, 4)  # short, with no picture
 WITH_LOGPROBS = ("logprobs", "logprobs and penalty")
 ANSWER_TOKENS = 10
 CONTEXT = 256
@@ -84,6 +86,18 @@ def variants(request, greedy, seed):
     }
 
 
+def with_calls(request, markers, seed):
+    """Any model makes a forced call. One with markers is also drawn to reason, and then to call."""
+    sampling = replace(request.sampling, temperature=1.0, seed=seed, max_tokens=50)
+    tools = (tool("go", n={"type": "integer", "minimum": 0, "maximum": 99}),)
+    request = replace(request, tools=tools, parallel_tool_calls=False, sampling=sampling)
+    yield "forced call", replace(request, tool_choice="required", reasoning_effort="none")
+    if markers:
+        pulls = {"<think>": 30.0, "</think>": 6.0, "<tool_call>": 7.0}
+        bias = {markers[marker]: pull for marker, pull in pulls.items()}
+        yield "reasoning and call", replace(request, sampling=replace(sampling, logit_bias=bias))
+
+
 def rescoring(request, answers):
     return replace(
         request, score_token_ids=tuple(each.token_ids for each in answers), return_digests=False
@@ -97,13 +111,13 @@ async def _choices(engine, request):
 class Matrix:
     """Holds each request's answer when it had an engine to itself."""
 
-    def __init__(self, model, requests, **settings):
+    def __init__(self, model, requests, markers=None, **settings):
         self.model, self.settings = model, {"max_model_len": CONTEXT} | settings
         # By (prompt's index, option's name). `alone` has the first choice, and `choices` all.
         self.requests, self.alone, self.choices = {}, {}, {}
-        asyncio.run(self._answer_alone(requests))
+        asyncio.run(self._answer_alone(requests, markers))
 
-    async def _answer_alone(self, requests):
+    async def _answer_alone(self, requests, markers):
         one_slot = {"max_num_seqs": 1}  # so that not even choices share a prefill
         async with running_engine(self.model, **self.settings | ALONE | one_slot) as engine:
             for index, request in enumerate(requests):
@@ -111,6 +125,8 @@ class Matrix:
                 for name, variant in variants(request, greedy, seed=index).items():
                     choices = [greedy] if name == "greedy" else await _choices(engine, variant)
                     self._keep((index, name), variant, choices)
+                for name, call in with_calls(request, markers, index) if index in CALLING else ():
+                    self._keep((index, name), call, await _choices(engine, call))
                 if index in RESCORED:
                     answers = [self.alone[index, name] for name in WITH_LOGPROBS]
                     again = rescoring(self.requests[index, "logprobs"], answers)

@@ -84,16 +84,21 @@ FORMATS = {
 }
 
 
-def tool_model(tiny, folder, form="hermes", template=None):
-    """The markers take the ids that pad the tiny model's vocabulary."""
+def tool_model(tiny, folder, form="hermes", without_tools=None):
+    """The markers take the ids that pad the tiny model's vocabulary.
+
+    `without_tools` is another template, for the requests that have none.
+    """
     from tokenizers import AddedToken, Tokenizer
 
-    markers, special, own_template = FORMATS[form]
+    markers, special, template = FORMATS[form]
     shutil.copytree(tiny, folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(it, special=special, normalized=False) for it in markers])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(template or own_template)
+    if without_tools:
+        template = f"{{% if tools %}}{template}{{% else %}}{without_tools}{{% endif %}}"
+    (folder / "chat_template.jinja").write_text(template)
     return folder
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.engines import REAL_MODEL, bits, encoder_service
 from tests.support.matrix import (
+    CALLING,
     CONFIGURATIONS,
     PROMPTS,
     RESCORED,
@@ -12,6 +13,8 @@ from tests.support.matrix import (
     name_of,
     prompts,
 )
+from tests.support.tiny_model import CHAT_TEMPLATE
+from tests.support.tool_models import token_ids, tool_model
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -24,11 +27,14 @@ pytestmark = pytest.mark.timeout(1800)
         pytest.param((REAL_MODEL, "bfloat16"), id="real-bfloat16", marks=pytest.mark.long),
     ],
 )
-def matrix(request, tiny):
+def matrix(request, tiny, tmp_path_factory):
     name, dtype = request.param
-    model, detail = (tiny, "auto") if name == "tiny" else (name, "low")
+    model, detail, markers = name, "low", None
+    if name == "tiny":
+        model = tool_model(tiny, tmp_path_factory.mktemp(name) / name, "hermes", CHAT_TEMPLATE)
+        detail, markers = "auto", token_ids(model)
     with encoder_service(model, "--dtype", dtype) as encoder:
-        yield Matrix(model, prompts(detail), dtype=dtype, encoder=(encoder,))
+        yield Matrix(model, prompts(detail), markers, dtype=dtype, encoder=(encoder,))
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=name_of)
@@ -54,6 +60,14 @@ def test_each_option_changes_tokens(matrix, option, without):
 def test_a_grammar_binds_and_choices_differ(matrix):
     assert re.fullmatch("( [a-z]{1,5}[0-9])+( [a-z]*)?", matrix.alone[1, "grammar"].text)
     assert len({choice.token_ids for choice in matrix.choices[1, "choices"]}) == 3
+
+
+def test_calls_are_made_and_reasoning_comes_before_some(matrix):
+    answers = {key: it for key, it in matrix.alone.items() if "call" in key[1]}
+    assert {index for index, _ in answers} == set(CALLING)
+    for (_, name), answer in answers.items():
+        assert [(call.name, call.complete) for call in answer.tool_calls] == [("go", True)]
+        assert bool(answer.usage.reasoning_tokens) == (name == "reasoning and call")
 
 
 def test_logprobs_change_what_is_reported_and_not_the_tokens(matrix):

@@ -3,12 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from splitserve import InvalidRequestError, Message, StructuredOutputs
+from splitserve import InvalidRequestError, Message, StructuredOutputs, join_replies
 from tests.support import traps
 from tests.support.calls import open_requests
 from tests.support.faults import TOKENS, Stream, answer, is_gone, question, subject, uncached
 from tests.support.pictures import picture
 from tests.support.servers import wait_for
+from tests.support.tool_models import tool
 
 CAT = question(picture(1), "What is it?")
 MIXED = (
@@ -31,10 +32,10 @@ def answers(running):
     return [stream.answer() for stream in running]
 
 
-def catch_in_mid_stream(server, rank, start):
+def catch_in_mid_stream(server, rank, start, steps=TOKENS // 2):
     """Starts streams, and returns them once the rank has stopped in the middle of one."""
     place = traps.step_of(server.ranks()[rank].pid)
-    server.arm(place, after=TOKENS // 2)
+    server.arm(place, after=steps)
     running = start()
     process = server.caught(place)
     wait_for(lambda: any(stream.replies for stream in running))
@@ -107,6 +108,22 @@ def test_a_rank_killed_in_mid_stream_changes_nothing(victim, rank):
     latecomer = streams(victim, CAT)
     assert answers(running + latecomer) == [*expected, expected[0]]
     assert victim.client.status().restarts > restarts
+
+
+@pytest.mark.ci
+def test_a_rank_killed_in_mid_call_changes_nothing(victim):
+    """The last stage, which holds the grammar."""
+    tools = (tool("say", text={"type": "string", "pattern": "^[0-9]{60}$"}),)
+    request = replace(question("Say it.", max_tokens=200), tools=tools, tool_choice="required")
+    [expected] = join_replies(victim.client.generate(uncached(request)))
+    assert expected.finish_reason == "tool_calls"
+
+    process, [stream] = catch_in_mid_stream(victim, 1, lambda: streams(victim, request), steps=50)
+    wait_for(lambda: any(reply.tool_calls for reply in stream.replies))
+    assert not join_replies(stream.replies)[0].tool_calls[0].complete
+    process.kill()
+    stream.answer()
+    assert join_replies(stream.replies) == [expected]
 
 
 @pytest.mark.parametrize(
