@@ -136,12 +136,12 @@ class Admission:
         return waits + Counter({WaitReason.ENCODER: len(stalled)})
 
     def _grow(self) -> Sequence | None:
-        """Returns the first running sequence that must wait for pages."""
+        """Extends each that has outgrown its room. Returns the first that must wait for pages."""
         starved = None
         for s in [s for s in self.running if s.room < s.length + s.pending]:
             while s.may_grow():
-                lacking = self._new_pages(s, len(s.pages), s.computed, s.room)
-                if (lacking := lacking - self.pages.available()) <= 0:
+                needed = self._new_pages(s, len(s.pages), s.computed, s.room)
+                if (lacking := needed - self.pages.available()) <= 0:
                     self._extend(s)
                     break
                 if not self._preempt_for(s, {WaitReason.KV_CACHE: lacking}):
@@ -150,6 +150,7 @@ class Admission:
         return starved
 
     def _room_for(self, sequence: Sequence, computed: int) -> int:
+        """The position up to which it should have pages of every kind."""
         end = min(sequence.length + sequence.pending, computed + self._paging.lookahead)
         return pages_for(end) * PAGE_TOKENS
 
