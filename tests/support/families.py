@@ -99,8 +99,10 @@ def _seed(model, recipe, controls):
     for module_name, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             weight.normal_(generator=random)
-            if name == "A_log":  # from heads that forget at once to some that hardly do
-                weight.copy_(torch.linspace(1, -7, len(weight)))
+            if name == "A_log":
+                # Memories of 3 to 1,000 tokens. A head with less reads almost nothing whenever a
+                # random query misses its key, and its norm then magnifies float32's rounding.
+                weight.copy_(torch.linspace(-1, -7, len(weight)))
             elif weight.ndim == 1:
                 one_is_added = type(module).__name__ in _OFFSET_NORMS
                 weight.mul_(0.1).add_(name == "weight" and not one_is_added)
