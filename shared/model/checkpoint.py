@@ -1,5 +1,6 @@
 """A model's files on disk: finding them, and reading its config and weights."""
 
+import glob
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +23,6 @@ _INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # No pickle, no code, and none of the exports to other formats that repositories also carry.
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-_ALL_FILES = (*_SMALL_FILES, "model*.safetensors")
 _MEDIA_CONFIGS = {"vision_config", "audio_config"}
 _READ_BYTES = 1 << 20
 
@@ -77,8 +77,10 @@ class Checkpoint:
                         _download(model, cached.folder.name, _SMALL_FILES)  # the same commit
                 return cached
         # Weights last, also so that an interrupted download never looks whole.
-        check_config(cls(_download(model, revision, _SMALL_FILES)).config)
-        return cls(_download(model, revision, _ALL_FILES))
+        started = cls(_download(model, revision, _SMALL_FILES))
+        check_config(started.config)
+        weights = _WEIGHTS, *map(glob.escape, started._shards())
+        return cls(_download(model, revision, (*_SMALL_FILES, *weights)))
 
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files; empty if there is none of that name."""
@@ -205,19 +207,26 @@ class Checkpoint:
         return found
 
     def weight_files(self) -> list[Path]:
-        if (self.folder / _WEIGHTS).exists():
+        shards = self._shards()
+        # An index that leaves it out is from an earlier save. One that names it adds files to it.
+        if _WEIGHTS not in shards and (self.folder / _WEIGHTS).exists():
             return [self.folder / _WEIGHTS]
-        if shards := self.read_json(_INDEX).get("weight_map"):
-            if not isinstance(shards, dict) or not all(map(_is_shard, shards.values())):
-                raise StartupError(
-                    f"'{self.folder / _INDEX}' must name only safetensors files in its own folder; "
-                    "restore or download it."
-                )
-            return [self.folder / shard for shard in sorted(set(shards.values()))]
-        raise StartupError(
-            f"'{self.folder}' has no {_WEIGHTS}; save the model in that format, since pickled "
-            "weights are never loaded."
-        )
+        if not shards:
+            raise StartupError(
+                f"'{self.folder}' has no {_WEIGHTS}; save the model in that format, since pickled "
+                "weights are never loaded."
+            )
+        return [self.folder / shard for shard in shards]
+
+    def _shards(self) -> list[str]:
+        """The files that the index names, if there is one."""
+        places = self.read_json(_INDEX).get("weight_map") or {}
+        if not isinstance(places, dict) or not all(map(_is_shard, places.values())):
+            raise StartupError(
+                f"'{self.folder / _INDEX}' must name only safetensors files in its own folder; "
+                "restore or download it."
+            )
+        return sorted(set(places.values()))
 
     def _is_whole(self) -> bool:
         """Other tools fill the same cache, and may have fetched only a part of the model."""

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from blake3 import blake3
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
 
 from shared.model.checkpoint import Checkpoint
@@ -145,6 +146,34 @@ def test_the_hub_is_asked_only_for_a_model_that_is_not_wholly_cached(tmp_path, m
     (cached.folder / "model-b.safetensors").unlink()
     with pytest.raises(StartupError, match=r"Cannot download 'owner/model' \(no route\); check"):
         Checkpoint.resolve("owner/model")
+
+
+@pytest.mark.parametrize(
+    ("index", "fetched"),
+    [
+        ({"a": "layers-0.safetensors", "b": "outside[1].safetensors"}, None),
+        ({"a": "model.safetensors", "b": "model_visual.safetensors"}, None),
+        ({"a": "model-of-an-earlier-save.safetensors"}, dict.fromkeys("ab", "model.safetensors")),
+    ],
+)
+def test_the_index_says_which_files_are_fetched_and_read(tmp_path, monkeypatch, index, fetched):
+    hub, cached, places = tmp_path / "hub", tmp_path / ("1" * 40), fetched or index
+    save(hub)
+    (hub / "model.safetensors").rename(hub / "consolidated.safetensors")
+    (hub / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    for file in places.values():
+        save_file({name: WEIGHTS[name] for name in places if places[name] == file}, hub / file)
+
+    def download(model, revision, **patterns):
+        cached.mkdir(exist_ok=True)
+        for name in filter_repo_objects([path.name for path in hub.iterdir()], **patterns):
+            shutil.copy(hub / name, cached)
+        return str(cached)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert sorted(Checkpoint.resolve("owner/model").names()) == ["a", "b"]
+    assert {path.name for path in cached.glob("*.safetensors")} == set(places.values())
 
 
 def test_only_reading_a_tensor_needs_torch(tmp_path):
