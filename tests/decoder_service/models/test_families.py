@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from decoder_service.models import describe_model
-from decoder_service.models.families import TEXT_MODELS
+from decoder_service.models.config.text_models import TEXT_MODELS
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import StartupError
 

@@ -7,8 +7,7 @@ from msgspec import structs
 from decoder_service.models.cache.layout import lay_out
 from decoder_service.models.cache.shapes import KVShape, SharedKV, StateShape
 from decoder_service.models.cache.storage import Caches
-from decoder_service.models.description import _EMBEDDING, _checked_spec
-from decoder_service.models.families import FAMILIES
+from decoder_service.models.config.reader import read_spec
 from decoder_service.plan import Sample, StepResult
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
@@ -52,7 +51,7 @@ def most_pages_held(config, prompt, tokens):
 
 @pytest.mark.parametrize("flags", [{}, {"tp": 2}, {"pp": 2}], ids=str)
 def test_at_32000_tokens_gemma_3_takes_under_a_quarter_of_a_whole_cache(tiny, flags):
-    spec = _checked_spec(GEMMA_4B, FAMILIES["gemma3"], {_EMBEDDING})
+    spec = read_spec(GEMMA_4B)
     whole = 32_000 * 34 * 2 * 4 * 256 * 2  # tokens, layers, K and V, heads, their size, bfloat16
 
     def taken(spec):
