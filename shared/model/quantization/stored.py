@@ -1,6 +1,7 @@
 """A checkpoint's weights under the names that they had before they were quantised."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from shared.model.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.scheme = read_scheme(checkpoint.config)
         self._checkpoint, self._quantized = checkpoint, dict[str, Parts]()
-        self.names, self._tensor = set(checkpoint.names()), checkpoint.reader()
+        self.names = set(checkpoint.names())
         if self.scheme:
             find = _in_place if self.scheme.method in ("awq", "gptq") else _added
             self._quantized = dict(find(self.names))
@@ -72,6 +73,10 @@ class StoredWeights:
 
         weight = self.read(name)
         return weight if isinstance(weight, Tensor) else weight.widened()
+
+    @cached_property
+    def _tensor(self) -> "Callable[[str], Tensor]":
+        return self._checkpoint.reader()
 
 
 def _in_place(names: Collection[str]) -> Iterator[tuple[str, Parts]]:
