@@ -42,6 +42,7 @@ _CLOCK = "strftime_now"
 _CLOCK_CALL = re.compile(rf"""{_CLOCK}\(\s*(["'])(.*?)\1\s*\)""")
 
 _QUESTION = Message("user", ("?",))
+_SYSTEM_PROBE = Request(messages=(Message("system", ("!",)), _QUESTION))
 _THINKING_PROBE = Request(messages=(_QUESTION,), chat_template_kwargs={"enable_thinking": True})
 _OFFERED, _CALLED = "tool_that_is_offered", "tool_that_was_called"
 _TOOL_PROBE = Request(
@@ -83,7 +84,10 @@ class ChatTemplate:
         self.special_tokens = special_tokens
         self._source, self._tokenizer, self._multimodal = source, tokenizer, multimodal
         self._has_tools, self._opens_reasoning = True, False  # while it is probed
+        self._string_roles = {"tool"}  # whose content it may print as it is, even a list of parts
         self.reasoning = next(filter(self._reasons_in, REASONING_FORMATS.values()), None)
+        if "'text': '!'" in self.probe(_SYSTEM_PROBE):  # as Gemma 4's did at first
+            self._string_roles.add("system")
         thinking = self.probe(_THINKING_PROBE)
         self._opens_reasoning = self._ends_in_reasoning(thinking)
         with_tools = self.probe(_TOOL_PROBE)
@@ -167,9 +171,8 @@ class ChatTemplate:
         first = next(iter(message.parts), None)
         if message.role == "assistant" and isinstance(first, str) and not message.reasoning:
             parts[0]["text"] = self._keep_reasoning(first, is_continued) or parts[0]["text"]
-        # Templates that take parts elsewhere may still print a result as it is.
-        is_plain_result = message.role == "tool" and all(part["type"] == "text" for part in parts)
-        if self._multimodal and not is_plain_result:
+        is_text = all(part["type"] == "text" for part in parts)
+        if self._multimodal and not (is_text and ROLES[message.role] in self._string_roles):
             return parts
         return "\n".join(part["text"] for part in parts)
 

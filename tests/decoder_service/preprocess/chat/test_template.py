@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from decoder_service.preprocess.chat.template import ChatTemplate
 from decoder_service.tokenizer.text import load_tokenizer
 from shared.model.checkpoint import Checkpoint
 from splitserve import InvalidRequestError, Message, Request, ToolCall
@@ -62,6 +63,15 @@ def test_an_answer_that_is_sent_back_keeps_its_leading_think_block(
     engine = engine_of(form)
     assert markers_in(engine, request)[1:-1] == kept
     assert text in engine.tokenizer.decode(engine.prompt(request))
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("system", ["messages[0].content | trim", "messages[0].content[0].text"])
+def test_a_system_message_is_a_string_or_parts_as_the_template_needs(engine_of, system, role):
+    source = "{{ " + system + " }}:{{ messages[1].content[0].text }}"
+    template = ChatTemplate(source, engine_of("hermes").tokenizer, {}, multimodal=True)
+    request = Request(messages=(Message(role, ("Be brief.",)), QUESTION))
+    assert template.probe(request) == "Be brief.:Hi"
 
 
 def test_an_open_think_block_can_be_continued(engine_of):
