@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import partial
 
 from decoder_service.encoder_client import calls
 from decoder_service.encoder_client.calls import EncoderLostError, EncoderRefusedError
@@ -150,13 +151,14 @@ class EncoderClient:
             return TowerIdentity()
         if (wanted.weights_digest, wanted.files) == (pin.wanted.weights_digest, pin.wanted.files):
             return pin.identity
-        await self._pool.until_settled(lambda link: link.present, "No encoder can check the tower")
-        identities = await self._pool.on_each(lambda link: link.check_tower(wanted))
-        if (identity := next(filter(None, identities), None)) is None:
-            raise UnavailableError(
-                "The encoders were lost while they checked the tower; try again."
-            )
-        return identity
+        await self._pool.until_settled(
+            lambda link: link.present or link.lacks_tower, "No encoder can check the tower"
+        )
+        for none_in_use in (False, True):
+            check = partial(EncoderLink.check_tower, wanted=wanted, none_in_use=none_in_use)
+            if identity := next(filter(None, await self._pool.on_each(check)), None):
+                return identity
+        raise UnavailableError("The encoders were lost while they checked the tower; try again.")
 
     def use_tower(self, wanted: WantedTower, identity: TowerIdentity) -> None:
         """From now on no call goes to an encoder with another tower. Each is given this one."""

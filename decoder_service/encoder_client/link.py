@@ -111,6 +111,11 @@ class EncoderLink:
         return self.state.startswith("refused")
 
     @property
+    def lacks_tower(self) -> bool:
+        """Whether only its tower keeps it out of use, so that an update may bring it back."""
+        return self.state == UPDATING or (self.refused and self._offer is not None)
+
+    @property
     def load(self) -> tuple[int, int]:
         return self._others_pieces + self.pieces, self.calls
 
@@ -137,13 +142,13 @@ class EncoderLink:
 
     def review(self) -> None:
         """The pinned tower may have changed."""
-        if self.present and self._pin.is_foreign(self._identity):
+        if self.lacks_tower or (self.present and self._pin.is_foreign(self._identity)):
             self.distrust(UPDATING)
 
-    async def check_tower(self, wanted: WantedTower) -> TowerIdentity | None:
-        """Who it would be with that tower. Raises if it is in use here and could not take it."""
+    async def check_tower(self, wanted: WantedTower, none_in_use: bool) -> TowerIdentity | None:
+        """Who it would be with that tower. Raises if it is needed here and could not take it."""
         await self._refresh_if_there()
-        if not self.present:
+        if not (self.present or (none_in_use and self.lacks_tower)):
             return None
         identity = await self.admin.identify(wanted)
         if identity.tower_digest != self._info.tower_digest:

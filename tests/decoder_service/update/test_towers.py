@@ -122,7 +122,7 @@ async def test_whichever_service_restarts_the_encoder_gets_the_decoders_tower(
 
 
 @asynchronous
-async def test_an_encoder_that_cannot_find_the_tower_is_refused_until_it_can(
+async def test_an_encoder_that_cannot_find_the_tower_is_refused_until_it_can_or_the_next_comes(
     tiny, tmp_path, expected, address, on_another_host
 ):
     folder = trained(tmp_path / "model", "both")
@@ -130,14 +130,25 @@ async def test_an_encoder_that_cannot_find_the_tower_is_refused_until_it_can(
     async with AsyncExitStack() as encoders:
         await encoders.enter_async_context(encoder(load_tower(tiny), host=address))
         async with engine_at(tiny, address) as engine:
+
+            async def restart_without_the_tower():
+                await encoders.aclose()
+                shutil.rmtree(theirs)
+                await encoders.enter_async_context(encoder(load_tower(tiny), host=address))
+                await until(lambda: "cannot read the new tower" in state_of(engine))
+                assert state_of(engine).startswith("refused")
+
             await engine.update_weights(str(folder))
-            await encoders.aclose()
-            shutil.rmtree(theirs)
-            await encoders.enter_async_context(encoder(load_tower(tiny), host=address))
-            await until(lambda: state_of(engine).startswith("refused"))
-            assert "cannot read the new tower" in state_of(engine)
+            await restart_without_the_tower()
             trained(theirs, "both")
             assert await served_by(engine) == expected["both"]
+
+            for step in ("later", "start"):  # another tower, and the one that the encoder has
+                await restart_without_the_tower()
+                trained(theirs, step)
+                await engine.update_weights(str(trained(folder, step)))
+                assert state_of(engine) == "ready"
+                assert await served_by(engine) == expected[step]
 
 
 @asynchronous
