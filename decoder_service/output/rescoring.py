@@ -16,7 +16,11 @@ _REPLY_TOKENS = 64  # with 20 alternatives each, they hold the event loop for 2 
 
 
 class Rescoring(Generation):
-    """An answer is queued whole once it is scored, and spelled out in pieces as it is read."""
+    """An answer is queued once it is scored, and spelled out in pieces as it is read.
+
+    Only the tokens that it scored itself count as unread. Equal answers share their scores and end
+    in one step, with which no reader could keep up.
+    """
 
     _pieces: Iterator[Reply] = iter(())
 
@@ -30,20 +34,22 @@ class Rescoring(Generation):
         if (piece := next(self._pieces, None)) is not None:
             return piece
         whole = await super().next_reply()
-        if whole is None or not whole.token_ids:
-            return whole
+        if whole is None:
+            return None
         self._pieces = self._spell(whole)
         return next(self._pieces)
 
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
         """The token only marks the end of the scores."""
         self._check(sample)
-        options, answer = self._options, tuple(sequence.output[:-1])
+        options, answer, sheet = self._options, sequence.output[:-1], sequence.sheet
+        assert sheet is not None
+        first_own = max(sheet.positions.start + sheet.borrowed - sequence.prompt_length, 0)
         stopped = answer[-1] in options.stop_tokens
         self._queue(
             Reply(
                 index=sequence.sampler.choice,
-                token_ids=answer,
+                token_ids=tuple(answer[first_own:]),
                 finish_reason="stop" if stopped or answer[-1] in options.eos_tokens else "length",
                 stop_reason=answer[-1] if stopped else None,
                 seed=sequence.sampler.seed,
@@ -52,8 +58,8 @@ class Rescoring(Generation):
         return True
 
     def _spell(self, whole: Reply) -> Iterator[Reply]:
-        options, answer, detokenizer = self._options, whole.token_ids, Detokenizer()
         sequence = self.sequences[whole.index]
+        options, answer, detokenizer = self._options, tuple(sequence.output[:-1]), Detokenizer()
         sheet, sequence.sheet = sequence.sheet, None  # or a request would hold all to its end
         assert sheet is not None
         of_prompt, of_answer = sheet.scores[: -len(answer)], sheet.scores[-len(answer) :]

@@ -21,17 +21,18 @@ class ScoreSheet:
     positions: range
     alternatives: int
     scores: list[Score] = field(default_factory=list)
-    _borrowed: tuple[list[Score], int] | None = None
+    borrowed: int = 0  # how many of its first scores are another's
+    _lent: list[Score] | None = None
 
     def borrow(self, scores: list[Score], rows: int) -> None:
         """It skips its first `rows`. `scores` will have theirs once its first step returns."""
-        self._borrowed = scores, max(rows + 1 - self.positions.start, 0)
+        self._lent, self.borrowed = scores, max(rows + 1 - self.positions.start, 0)
 
     def add(self, scores: Iterable[Score]) -> None:
         """Takes the result of each of its steps."""
-        if self._borrowed is not None:
-            (lent, count), self._borrowed = self._borrowed, None
-            self.scores += narrowed(lent[:count], self.alternatives)
+        if self._lent is not None:
+            self.scores += narrowed(self._lent[: self.borrowed], self.alternatives)
+            self._lent = None
         self.scores += scores
 
 

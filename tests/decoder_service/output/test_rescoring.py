@@ -14,6 +14,7 @@ from tests.support.engines import chat, running_engine
 from tests.support.pictures import picture
 
 CONTEXT = 256
+MOST_UNREAD = 4096
 PLACEHOLDER = 441  # the tiny model's <image>
 QUESTION = chat(picture(0), "Describe this picture at length.", detail="low")
 
@@ -25,6 +26,7 @@ def ask(tiny):
     async def start():
         address = await stack.enter_async_context(encoder(load_encoder(tiny, dtype="float32")))
         settings = {"executor": "inproc", "max_model_len": CONTEXT, "kv_cache_tokens": 8192}
+        settings["max_unread_tokens"] = MOST_UNREAD
         started = running_engine(tiny, encoder=(address,), dtype="float32", **settings)
         return await stack.enter_async_context(started)
 
@@ -91,6 +93,12 @@ def test_more_lists_than_slots_with_common_beginnings_each_score_as_alone(ask):
     for index in (0, 1, 299):
         [[alone]] = ask(replace(QUESTION, score_token_ids=(lists[index],), cache_salt=str(index)))
         assert together[index].logprobs == alone.logprobs
+
+
+def test_equal_answers_that_are_scored_at_once_leave_no_reader_behind(ask):
+    lists = ((50,) * 240,) * (MOST_UNREAD // 240 + 2)
+    [choices] = ask(Request(prompt_token_ids=(5, 6), score_token_ids=lists))
+    assert [len(choice.logprobs) for choice in choices] == list(map(len, lists))
 
 
 @pytest.mark.parametrize(("logprobs", "prompt_logprobs"), [(3, 1), (0, 2)])
