@@ -10,10 +10,11 @@ from shared.model.checkpoint import Checkpoint
 
 Files = Mapping[str, bytes]  # small ones, by name
 
-TOKENIZER_FILES = (
+_VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
 )
+TOKENIZER_FILES = *_VOCABULARY_FILES, "chat_template.jinja", "chat_template.json"
 PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -47,10 +48,12 @@ class Snapshot(Checkpoint):
 
 
 def completed(files: Files, served: Files) -> Files:
-    """With the served tokenizer and processor, where `files` have none of their own."""
-    lacking = [
-        group for group in (TOKENIZER_FILES, PROCESSOR_FILES) if files.keys().isdisjoint(group)
-    ]
+    """With the served tokenizer and processor, where `files` have none of their own.
+
+    A chat template may come alone. A tokenizer never gets the served one, which would hide its own.
+    """
+    groups = _VOCABULARY_FILES, TOKENIZER_FILES, PROCESSOR_FILES
+    lacking = [group for group in groups if files.keys().isdisjoint(group)]
     return {**only(served, *(name for group in lacking for name in group)), **files}
 
 

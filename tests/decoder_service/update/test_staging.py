@@ -127,6 +127,20 @@ async def test_what_save_pretrained_alone_writes_is_enough_in_any_dtype_and_shar
     assert before != after == await fresh(saved)
 
 
+@pytest.mark.parametrize(
+    ("own", "kept"),
+    [
+        ((), ("tokenizer.json", "chat_template.jinja")),
+        (("chat_template.json",), ("tokenizer.json",)),
+        (("tokenizer_config.json",), ()),  # which may hold a template
+    ],
+)
+def test_a_template_may_come_alone_but_a_tokenizer_brings_its_own(own, kept):
+    served = {"tokenizer.json": b"old", "chat_template.jinja": b"old"}
+    files = dict.fromkeys(own, b"new")
+    assert snapshot.completed(files, served) == files | dict.fromkeys(kept, b"old")
+
+
 @pytest.mark.ci
 @asynchronous
 async def test_another_tokenizer_template_and_defaults_are_taken(tiny, tmp_path):
