@@ -106,7 +106,7 @@ def load_weights(
     # The largest go first, so that their temporary copies do not come on top of the layers.
     per_layer = _per_layer(reader) if spec.per_layer else None
     head = _head(reader) if shard.last else None
-    embedding = _embedding(reader) if shard.first else None
+    embedding = _embedding(reader).contiguous().to(ops.device) if shard.first else None
     layers = tuple(_layer(reader, index) for index in shard.layers(spec))
     heap.trim()
     return Weights(dtype, embedding, layers, head, per_layer)
@@ -115,7 +115,7 @@ def load_weights(
 def overwrite_weights(
     weights: Weights, source: Source, spec: ModelSpec, shard: Shard, ops: Ops
 ) -> None:
-    """No tensor moves, so graphs stay valid. Only one layer at a time is in memory twice."""
+    """No tensor moves, so graphs stay valid. Only the head or one layer is on the device twice."""
 
     def overwrite(held: Iterable[Tensor], new: Iterable[Tensor]) -> None:
         for target, tensor in zip(held, new, strict=True):
@@ -127,7 +127,8 @@ def overwrite_weights(
     if weights.embedding is not None:
         weights.embedding.copy_(_embedding(reader))
     if weights.per_layer is not None:
-        overwrite(weights.per_layer.tensors(), _per_layer(reader).tensors())
+        new = _per_layer(reader, table=weights.per_layer.table)
+        overwrite(weights.per_layer.tensors(), new.tensors())
     for layer in weights.layers:
         overwrite(layer.tensors(), _layer(reader, layer.index).tensors())
 
@@ -157,11 +158,11 @@ def _head(reader: _Reader) -> Head:
 def _embedding(reader: _Reader) -> Tensor:
     table = reader.tensor(f"{reader.spec.weight_prefix}embed_tokens.weight")
     own = reader.shard.columns(reader.spec.hidden_size).own
-    return table[:, own].contiguous().to(reader.ops.device)
+    return table[:, own]
 
 
-def _per_layer(reader: _Reader) -> PerLayerEmbedding:
-    return PerLayerEmbedding(replace(reader, prefix=reader.spec.weight_prefix))
+def _per_layer(reader: _Reader, table: Tensor | None = None) -> PerLayerEmbedding:
+    return PerLayerEmbedding(replace(reader, prefix=reader.spec.weight_prefix), table)
 
 
 def _layer(reader: _Reader, index: int) -> Layer:

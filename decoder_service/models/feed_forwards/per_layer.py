@@ -46,21 +46,23 @@ class PerLayerEmbedding:
             f"{_PROJECTION_NORM}.weight": (_width(spec),),
         }
 
-    def __init__(self, reader: LayerReader) -> None:
+    def __init__(self, reader: LayerReader, table: "Tensor | None" = None) -> None:
+        """It reads into `table`, if given one: that may be half of the model, and not fit twice."""
         spec, ops = reader.spec, reader.ops
         assert spec.per_layer is not None
         self._spec, self._columns = spec, reader.shard.columns(spec.layers, _width(spec))
-        table = reader.tensor(_TABLE)[:, self._columns.own]
-        self._table = table.to(ops.device, copy=True).contiguous()
+        stored = reader.tensor(_TABLE)[:, self._columns.own]
+        self.table = stored.new_empty(stored.shape, device=ops.device) if table is None else table
+        self.table.copy_(stored)
         if spec.per_layer.media_token is not None:
-            self._table[spec.per_layer.media_token] = self._table[spec.per_layer.pad_token]
+            self.table[spec.per_layer.media_token] = self.table[spec.per_layer.pad_token]
         # The first factor is rounded to the dtype, as it was in training.
-        self._scale = table.new_tensor(_width(spec) ** 0.5).item() * 0.5**0.5
+        self._scale = stored.new_tensor(_width(spec) ** 0.5).item() * 0.5**0.5
         self._projection = ops.pack(*reader.linear((_PROJECTION, self._columns.own)))
         self._norm = reader.norm(_PROJECTION_NORM) * 0.5**0.5
 
     def tensors(self) -> "Iterator[Tensor]":
-        yield from (self._table, *self._projection.tensors, self._norm)
+        yield from (self.table, *self._projection.tensors, self._norm)
 
     def buffers(self) -> dict[str, BufferShape]:
         return {
@@ -73,7 +75,7 @@ class PerLayerEmbedding:
         ops, spec, inputs = batch.ops, self._spec, batch.buffers["layer inputs"]
         own, projected = inputs[:, self._columns.own], batch.buffers["layer projections"]
         eps = spec.norm_eps * spec.hidden_size  # as if `projected` were divided by that one's root
-        yield partial(ops.embed, self._table, tokens, batch.metadata, own, self._scale)
+        yield partial(ops.embed, self.table, tokens, batch.metadata, own, self._scale)
         yield partial(ops.linear, embedded, self._projection, projected)
         yield partial(ops.norm, projected, self._norm, own, eps, residual=own)
         yield AllGather(inputs, self._columns)
