@@ -35,16 +35,19 @@ _OPTIONS = (
 )
 
 
-def update_request(model: str | os.PathLike[str], revision: str | None) -> UpdateWeightsRequest:
+def model_for_server(model: str | os.PathLike[str]) -> str:
     """The server may work in another folder, so one that is meant here goes by its whole path.
 
     A `Path` is never a hub name. A string that names no folder here is the server's to look up.
     """
     name = os.fspath(model)
     local = os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if not isinstance(model, str) or os.path.isdir(local):  # noqa: PTH112
-        name = str(Path(local).absolute())
-    return wire.message_of(UpdateWeightsRequest, model=name, revision=revision)
+    is_folder = not isinstance(model, str) or os.path.isdir(local)  # noqa: PTH112
+    return str(Path(local).absolute()) if is_folder else name
+
+
+def update_request(model: str | os.PathLike[str], revision: str | None) -> UpdateWeightsRequest:
+    return wire.message_of(UpdateWeightsRequest, model=model_for_server(model), revision=revision)
 
 
 class Connection:

@@ -14,6 +14,7 @@ from typing import Any, get_origin
 import msgspec
 
 from splitserve.client import Client, bulk
+from splitserve.client.connection import model_for_server
 from splitserve.launcher.supervisor import Launcher
 from splitserve.protocol.errors import StartupError
 from splitserve.protocol.records import Request
@@ -39,7 +40,7 @@ class LLM(Client):
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
-        settings = _settings(os.fspath(model), flags)
+        settings = _settings(model, flags)
         key = settings.admin_key or next(iter(settings.api_key), None)
         launcher = self._launcher = Launcher(settings, private=True)
         with ExitStack() as failed:
@@ -74,7 +75,7 @@ class LLM(Client):
         atexit.unregister(self._launcher.close)
 
 
-def _settings(model: str, flags: dict[str, Any]) -> ServerSettings:
+def _settings(model: str | os.PathLike[str], flags: dict[str, Any]) -> ServerSettings:
     known = {k: v for k, v in flags_of(ServerSettings).items() if k not in _FOR_LISTENING}
     # vLLM's names too. Those with `no-` are left out, since a keyword takes False.
     names = {name: name for name in known} | {
@@ -83,7 +84,11 @@ def _settings(model: str, flags: dict[str, Any]) -> ServerSettings:
         for other in (*flag.aliases, flag.opposite)
         if other and not other.startswith("--no-")
     }
-    given: dict[str, Any] = {"model": model, "log_level": "warning"}
+    given: dict[str, Any] = {
+        "model": model_for_server(model),  # an encoder may restart after this process has moved
+        "served_model_name": (os.fspath(model),),
+        "log_level": "warning",
+    }
     for keyword, value in flags.items():
         if keyword in _FOR_LISTENING:
             raise StartupError(

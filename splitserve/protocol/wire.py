@@ -99,6 +99,8 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
     message = pb.GenerateRequest()
     for name, value in asdict(request).items():
         if name == "sampling":
+            if not isinstance(value, Sampling):
+                raise InvalidRequestError(f"sampling must be a Sampling, not {value!r:.80}.")
             for option, setting in asdict(value).items():
                 _merge(message.sampling, option, setting)
         else:

@@ -14,6 +14,7 @@ from splitserve import (
     Client,
     Image,
     InvalidRequestError,
+    Request,
     StartupError,
     UnavailableError,
     join_replies,
@@ -64,11 +65,12 @@ def test_answers_come_in_order_and_a_failure_loses_no_other(llm, server, capsys)
     ]
     with Client(server.grpc_address) as client:
         expected = [[c.token_ids for c in join_replies(client.generate(r))] for r in requests]
-    outcomes = llm.generate_all([question(Image(b"no picture")), "text", *requests])
-    assert [type(outcome) for outcome in outcomes[:2]] == [InvalidRequestError] * 2
-    assert [[choice.token_ids for choice in outcome] for outcome in outcomes[2:]] == expected
+    bad = question(Image(b"no picture")), "text", Request(prompt="Hi", sampling={"n": 2})
+    outcomes = llm.generate_all([*bad, *requests])
+    assert [type(outcome) for outcome in outcomes[:3]] == [InvalidRequestError] * 3
+    assert [[choice.token_ids for choice in outcome] for outcome in outcomes[3:]] == expected
     assert len(set(map(tuple, expected))) == len(expected)
-    assert "14/14" in capsys.readouterr().err
+    assert "15/15" in capsys.readouterr().err
 
 
 def test_an_interruption_cancels_what_is_open(llm):
@@ -130,6 +132,16 @@ def test_flags_are_read_under_our_names_and_vllms():
     assert (settings.tp, settings.pp, settings.prefix_cache) == (2, 3, False)
     assert (settings.dtype, settings.encoder) == ("float16", ("host:1",))
     assert settings.chat_template == "t.jinja"
+
+
+def test_a_folder_goes_by_its_whole_path_and_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "saved").mkdir()
+    for folder in ("saved", Path("out/missing")):
+        settings = _settings(folder, {})
+        assert settings.model == str(tmp_path / folder)
+        assert settings.served_model_name == (str(folder),)
+    assert _settings("owner/model", {}).model == "owner/model"
 
 
 @pytest.mark.parametrize(
