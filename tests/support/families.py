@@ -14,7 +14,7 @@ from tests.support.recipes import RECIPES
 
 FAMILIES = {name: recipe.kinds for name, recipe in RECIPES.items()}
 
-_SOURCES = ("families.py", "recipes.py", "vocabularies.py", "tiny_model.py")
+_SOURCES = ("families.py", "recipes/*.py", "vocabularies.py", "tiny_model.py")
 _OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 
@@ -31,8 +31,9 @@ def seeded_checkpoint(name, resaved=False):
 def built_once(name, build, *sources):
     """A folder that `build` has filled. A change to one of `sources` gives a new one."""
     key = hashlib.sha256(version("transformers").encode())
-    for source in *_SOURCES, *sources:
-        key.update(Path(__file__).with_name(source).read_bytes())
+    for pattern in *_SOURCES, *sources:
+        for source in sorted(Path(__file__).parent.glob(pattern)):
+            key.update(source.read_bytes())
     cache = Path(tempfile.gettempdir()) / f"splitserve-tests-{os.getuid()}" / key.hexdigest()[:16]
     folder = cache / name
     if not folder.exists():
