@@ -1,4 +1,4 @@
-"""A model with its layers in each kind of code: their memory, and one stream's CPU time.
+"""SmolVLM-256M with its layers in each kind of code: their memory, and one stream's CPU time.
 
 SPLITSERVE_NUM_THREADS=1 python -m benchmarks.quantized
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 import typer
 
 from shared.model.checkpoint import Checkpoint
-from tests.support.engines import answer, chat, running_engine
+from tests.support.engines import REAL_MODEL, answer, chat
+from tests.support.family_engines import both_services
 from tests.support.quantized import LAYERS, layer_bytes, quantize
 from tests.support.quantizers import CompressedTensors
 
@@ -31,9 +32,10 @@ async def compare(folders: dict[str, Path], rounds: int, tokens: int) -> None:
     request = chat("Why is the sky blue?", max_tokens=tokens, ignore_eos=True)
     texts, times = {}, {name: [] for name in folders}
     async with AsyncExitStack() as stack:
-        settings = {"executor": "inproc", "dtype": "bfloat16", "kv_cache_tokens": 8192}
         engines = {
-            name: await stack.enter_async_context(running_engine(folder, **settings))
+            name: await stack.enter_async_context(
+                both_services("smolvlm", folder=folder, dtype="bfloat16")
+            )
             for name, folder in folders.items()
         }
         for _ in range(rounds):
@@ -46,10 +48,8 @@ async def compare(folders: dict[str, Path], rounds: int, tokens: int) -> None:
         print(f"{name}: {size:.1f} MiB, {each:.1f} ms a token, {texts[name][:120]!r}")
 
 
-def main(
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: int = 5, tokens: int = 48
-) -> None:
-    source = Checkpoint.resolve(model).folder
+def main(rounds: int = 5, tokens: int = 48) -> None:
+    source = Checkpoint.resolve(REAL_MODEL).folder
     with tempfile.TemporaryDirectory() as temporary:
         for name, quantizer in FORMATS.items():
             quantize(source, quantizer, LAYERS, Path(temporary, name))

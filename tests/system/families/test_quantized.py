@@ -9,19 +9,20 @@ import transformers
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import InvalidRequestError
 from tests.support.encoders import asynchronous
-from tests.support.engines import answer, bits, chat, running_engine
+from tests.support.engines import REAL_MODEL, answer, bits, chat, running_engine
 from tests.support.families import FAMILIES
 from tests.support.family_engines import VOCABULARY, both_services, logprobs_of, request_of
-from tests.support.matrix import INPROC
+from tests.support.matrix import ALONE, INPROC
 from tests.support.media_cases import Case, File
 from tests.support.quantized import FORMATS, LAYERS, layer_bytes, quantize, quantized_checkpoint
 from tests.support.quantizers import CompressedTensors
 from tests.support.recipes import RECIPES
-from tests.system.families.test_exactness import LONG, SHORT, assert_exact_in_a_crowd
+from tests.system.families.test_exactness import LONG, PREAMBLE, WORDS, assert_exact_in_a_crowd
 
 ci, long = pytest.mark.ci, pytest.mark.long
 IN_CI = "fp8 blocks, stacked experts", "compressed int4, experts"
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHER_CACHES = "fp8 blocks, recurrent layers", "compressed int4, stacked experts"
+SPREAD = {"executor": "process", "pp": 2, "tp": 2}
 TEXT = Case(("The small cat sits on the table. " * 8,))
 PICTURE = Case((File("image", 1, ((200, 90),)), "What is it?"))
 
@@ -58,17 +59,40 @@ def test_it_answers_as_the_weights_that_its_library_dequantises(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "placement", "context"),
+    ("name", "placement"),
     [
-        pytest.param(IN_CI[1], INPROC, SHORT, marks=ci),
-        *(
-            pytest.param(name, {"executor": "process", "pp": 2, "tp": 2}, LONG, marks=long)
-            for name in FORMATS
-        ),
+        pytest.param(IN_CI[1], INPROC, marks=ci),
+        *(pytest.param(name, SPREAD, marks=long) for name in FORMATS if name not in OTHER_CACHES),
     ],
 )
-def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(name, placement, context):
-    assert_exact_in_a_crowd(FORMATS[name].family, placement, context, quantized_checkpoint(name)[0])
+def test_chunks_preemption_and_prefix_hits_change_no_bit(name, placement):
+    """Both prompts cross a split of attention. The cache holds them, and not both answers."""
+    family, (folder, _) = FORMATS[name].family, quantized_checkpoint(name)
+    sampling = {"max_tokens": 40, "temperature": 1.0, "seed": 1, "logprobs": 1}
+    requests = [request_of(Case((word + PREAMBLE + WORDS,)), **sampling) for word in ("A ", "B ")]
+
+    async def alone():
+        async with both_services(family, folder=folder, **ALONE) as engine:
+            return [await answer(engine, request) for request in requests]
+
+    async def together(tokens):
+        small = {"kv_cache_tokens": tokens, "max_model_len": tokens, "max_num_batched_tokens": 29}
+        async with both_services(family, folder=folder, **small, **placement) as engine:
+            crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
+            return crowd, await answer(engine, requests[1]), engine.status()
+
+    expected = asyncio.run(alone())
+    lengths = [len(reply.prompt_token_ids) for reply in expected]
+    crowd, again, status = asyncio.run(together(16 * sum(n // 16 + 2 for n in lengths)))
+    assert list(map(bits, (*crowd, again))) == list(map(bits, (*expected, expected[1])))
+    assert min(lengths) > 256 and status.preemptions > 0 and again.usage.cached_tokens > 0
+    assert expected[0].logprobs != expected[1].logprobs
+
+
+@long
+@pytest.mark.parametrize("name", OTHER_CACHES)
+def test_nor_do_they_with_windows_or_recurrent_states(name):
+    assert_exact_in_a_crowd(FORMATS[name].family, SPREAD, LONG, quantized_checkpoint(name)[0])
 
 
 @ci
@@ -93,7 +117,9 @@ def test_real_weights_in_four_bits_take_a_third_of_the_memory_and_still_answer(t
     share = layer_bytes(tmp_path / "quantized") / layer_bytes(source)
 
     async def ask():
-        async with running_engine(tmp_path / "quantized", **INPROC, kv_cache_tokens=8192) as engine:
+        async with both_services(
+            "smolvlm", folder=tmp_path / "quantized", dtype="bfloat16"
+        ) as engine:
             return await answer(engine, chat("What is the capital of France?", max_tokens=30))
 
     reply = asyncio.run(ask())
