@@ -9,16 +9,21 @@ enum {
 };
 
 // Registers 0 to 3 hold the sums of a strip's panels, 4 the input, and 5 to 7 weights in turn.
-#ifndef EMULATED // GCC's intrinsics would hide from the compiler what these instructions read
-#define AMX_CONFIGURE(shapes) __asm__ volatile("ldtilecfg %0" ::"m"(shapes))
-#define AMX_RELEASE() __asm__ volatile("tilerelease")
-#define AMX_ZERO(sums) __asm__ volatile("tilezero %%tmm" #sums :)
+//
+// The instructions are spelled in bytes: binutils knows them only from 2.36 on, and with an older
+// one the whole library would fail to build. An address is in rax, and a stride in rdx.
+#ifndef EMULATED
+#define VEX(...) ".byte 0xC4, 0xE2, " #__VA_ARGS__
+#define ROWS_AT(address, stride) "a"(address), "d"((i64)(stride))
+#define AMX_CONFIGURE(shapes) __asm__ volatile(VEX(0x78, 0x49, 0) ::"a"(&shapes) : "memory")
+#define AMX_RELEASE() __asm__ volatile(VEX(0x78, 0x49, 0xC0) :)
+#define AMX_ZERO(sums) __asm__ volatile(VEX(0x7B, 0x49, 0xC0 + 8 * sums) :)
 #define AMX_LOAD(to, from, stride)                                                                 \
-    __asm__ volatile("tileloadd (%0,%1), %%tmm" #to ::"r"(from), "r"((i64)(stride)) : "memory")
+    __asm__ volatile(VEX(0x7B, 0x4B, 4 + 8 * to, 0x10) ::ROWS_AT(from, stride) : "memory")
 #define AMX_STORE(sums, to, stride)                                                                \
-    __asm__ volatile("tilestored %%tmm" #sums ", (%0,%1)" ::"r"(to), "r"((i64)(stride)) : "memory")
+    __asm__ volatile(VEX(0x7A, 0x4B, 4 + 8 * sums, 0x10) ::ROWS_AT(to, stride) : "memory")
 #define AMX_MULTIPLY(sums, x, weights)                                                             \
-    __asm__ volatile("tdpbf16ps %%tmm" #weights ", %%tmm" #x ", %%tmm" #sums :)
+    __asm__ volatile(VEX(0x7A - 8 * weights, 0x5C, 0xC0 + 8 * sums + x) :)
 #endif
 
 static void configure_amx(int rows) {
