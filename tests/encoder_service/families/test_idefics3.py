@@ -13,7 +13,7 @@ from encoder_service.families import Setup, load_adapter
 from encoder_service.model import EncoderModel
 from shared.model.checkpoint import Checkpoint
 from shared.model.layout import MediaItem
-from shared.ops import load_ops
+from shared.ops import backends, load_ops
 from splitserve.protocol.errors import InvalidRequestError, StartupError
 from splitserve.settings import EncoderSettings
 from tests.support.encoders import item, tiny_encoder
@@ -213,3 +213,13 @@ def test_the_fingerprint_covers_dtype_and_preprocessing_but_not_the_folder(copy)
     assert load() == tiny_encoder().fingerprint != tiny_encoder("bfloat16").fingerprint
     edit(copy / "processor_config.json", lambda saved: saved["image_processor"].update(resample=2))
     assert load() != tiny_encoder().fingerprint
+
+
+def test_each_backend_has_a_fingerprint_of_its_own(copy, monkeypatch):
+    """Those in C share one library, and so its digest."""
+
+    def fingerprint_on(backend):
+        monkeypatch.setenv("SPLITSERVE_KERNELS", backend)
+        return EncoderModel.load(Checkpoint(copy), EncoderSettings(device="cpu")).fingerprint
+
+    assert len(set(map(fingerprint_on, backends()))) == len(backends())
