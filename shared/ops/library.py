@@ -69,5 +69,5 @@ class Library:
             raise MemoryError("The kernels could not allocate their scratch memory.")
         if status == _BAD_INDEX:
             raise IndexError(
-                "A row names a slot, position, page, token, KV head or pair that is not there."
+                "A row names a slot, position, page, token, head, pair or state that is not there."
             )
