@@ -37,6 +37,7 @@ _REASONS = {
     r"lexer error|fuel|too many (states|expressions)|too (big|large)": (
         "it needs more states than a grammar may have; use fewer or simpler patterns"
     ),
+    r"grammar\.symbols\.len": "it needs more rules than a grammar may have; make it smaller",
     r"Unable to determine if regex": "the conditions on one string are too intricate to combine",
     r"Expecting object schema": "a schema must be a JSON object",
     r"NoExtension": "no text fits it",

@@ -46,22 +46,28 @@ class XmlArguments:
         self._definitions = gather_definitions(schema)
 
     def rule(self) -> str:
-        arm, *others = arms_of(self._schema, self._definitions)
-        if others:
+        arms = list(map(members_of, arms_of(self._schema, self._definitions)))
+        # The reader goes by a parameter's name, so arms may differ only in what they require.
+        shapes = [([(it.key, it.schema) for it in members], rest) for members, rest in arms]
+        if any(shape != shapes[0] for shape in shapes):
             raise GrammarError(
                 "this model's format for calls cannot hold a union of whole sets of parameters; "
                 "make the union one parameter"
             )
-        members, rest = members_of(arm)
+        return self._lark.rule(*(self._parameters(*arm) for arm in arms))
+
+    def _parameters(self, members: list[Member], rest: Any) -> str:
         lines = []
         for member in members:
             if value := self._value(member.key, member.schema):
                 line = f"{literal(f'<parameter={_key(member, _XML_KEY)}>')} {value}"
                 lines.append(line if member.required else f"({line})?")
+            else:
+                _check_optional(member)
         if value := self._value(OTHER_PARAMETERS, rest):
             key = self._lark.terminal(f'"<parameter=" ({_other_key(_XML_KEY, members)}) ">"')
             lines.append(f"({key} {value})*")
-        return self._lark.rule(" ".join([*lines, '"</function>"']))
+        return " ".join([*lines, '"</function>"'])
 
     def _value(self, key: str, schema: Any) -> str | None:
         """A text that looks like a value of one of the other types is never read as a string."""
@@ -155,8 +161,8 @@ class GemmaArguments:
                 pair = f"{literal(_key(member, _GEMMA_KEY) + ':')} {value} {later}"
                 first = lark.rule(pair, *[first] * (not member.required))
                 later = lark.rule(f'"," {pair}', *[later] * (not member.required))
-            elif member.required:
-                raise GrammarError(f"no value fits the required key {member.key[:60]!r}")
+            else:
+                _check_optional(member)
         return f'"{{" {first} "}}"'
 
 
@@ -170,6 +176,12 @@ def _text(arm: Schema) -> str:
         patterns.append(strings.of_format(arm["format"]) or "(?s:.*)")
     listed = [f"({one_of(arm['enum'])})"] if "enum" in arm else []
     return " & ".join([*listed, *map(regex, patterns)]) or ANY_TEXT
+
+
+def _check_optional(member: Member) -> None:
+    """For one that no value fits."""
+    if member.required:
+        raise GrammarError(f"no value fits the required key {member.key[:60]!r}")
 
 
 def _key(member: Member, pattern: str) -> str:

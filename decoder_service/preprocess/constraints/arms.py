@@ -76,6 +76,8 @@ def refuse(arm: Schema, *keywords: str) -> None:
 def _own_arms(schema: Schema) -> list[Schema]:
     types = schema.get("type", [name for name in _KEYWORDS if name != "integer"])
     values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if values is not None:  # JSON Schema counts 1.0 as an integer
+        values = [int(it) if isinstance(it, float) and it.is_integer() else it for it in values]
     arms = []
     for name in [types] if isinstance(types, str) else types:
         arm = {"type": name} | {key: schema[key] for key in _KEYWORDS[name] if key in schema}

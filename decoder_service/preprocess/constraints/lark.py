@@ -28,7 +28,7 @@ class Lark:
         return self._named("T", body)
 
     def json(self, schema: dict[str, Any]) -> str:
-        style = JSON_STYLE | schema.get("x-guidance", {})
+        style = JSON_STYLE | (schema.get("x-guidance") or {})
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': style})}")
 
     def declare(self) -> str:

@@ -62,6 +62,12 @@ SCHEMAS = {
         "properties": {"a": {"type": ["string", "array"], "maxLength": 10**5}},
         "required": ["a"],
     },
+    "whole_floats": {"properties": {"a": {"type": "integer", "enum": [1.0]}}, "required": ["a"]},
+    "either": {
+        "properties": {"id": {"type": "integer"}, "name": {"enum": ["x"]}},
+        "anyOf": [{"required": ["id"]}, {"required": ["name"]}],
+        "x-guidance": None,
+    },
     "all_of": {
         "allOf": [
             {"properties": {"n": {"type": "number", "minimum": 3}}, "required": ["n"]},
