@@ -8,7 +8,13 @@ from typing import Any
 
 from decoder_service.models.families import FAMILIES
 from decoder_service.models.served import ServedModel
-from decoder_service.preprocess.chat.tools import arguments_of, declaration, tools_as_text
+from decoder_service.preprocess.chat.scans import check_scans, has_scans
+from decoder_service.preprocess.chat.tools import (
+    arguments_of,
+    declaration,
+    tools_as_text,
+    with_one_system,
+)
 from decoder_service.tokenizer.formats import (
     CALL_FORMATS,
     REASONING_FORMATS,
@@ -42,7 +48,11 @@ _CLOCK = "strftime_now"
 _CLOCK_CALL = re.compile(rf"""{_CLOCK}\(\s*(["'])(.*?)\1\s*\)""")
 
 _QUESTION = Message("user", ("?",))
-_SYSTEM_PROBE = Request(messages=(Message("system", ("!",)), _QUESTION))
+_RULE = "rule_of_the_system"
+_SYSTEM_PROBE = Request(messages=(Message("system", (_RULE,)), _QUESTION))
+_LATE_SYSTEM_PROBE = Request(
+    messages=(_QUESTION, Message("assistant", ("!",)), *_SYSTEM_PROBE.messages)
+)
 _THINKING_PROBE = Request(messages=(_QUESTION,), chat_template_kwargs={"enable_thinking": True})
 _OFFERED, _CALLED = "tool_that_is_offered", "tool_that_was_called"
 _TOOL_PROBE = Request(
@@ -83,11 +93,15 @@ class ChatTemplate:
     ) -> None:
         self.special_tokens = special_tokens
         self._source, self._tokenizer, self._multimodal = source, tokenizer, multimodal
-        self._has_tools, self._opens_reasoning = True, False  # while it is probed
+        self._scans = has_scans(source or "")
+        # These hold while it is probed.
+        self._has_tools, self._opens_reasoning, self._has_one_system = True, False, False
         self._string_roles = {"tool"}  # whose content it may print as it is, even a list of parts
         self.reasoning = next(filter(self._reasons_in, REASONING_FORMATS.values()), None)
-        if "'text': '!'" in self.probe(_SYSTEM_PROBE):  # as Gemma 4's did at first
+        system = self.probe(_SYSTEM_PROBE)
+        if f"'text': '{_RULE}'" in system:  # as Gemma 4's did at first
             self._string_roles.add("system")
+        self._has_one_system = _RULE in system and _RULE not in self.probe(_LATE_SYSTEM_PROBE)
         thinking = self.probe(_THINKING_PROBE)
         self._opens_reasoning = self._ends_in_reasoning(thinking)
         with_tools = self.probe(_TOOL_PROBE)
@@ -121,6 +135,10 @@ class ChatTemplate:
             )
         for index, message in enumerate(request.messages):
             _check_message(message, f"messages[{index}]")
+        if self._scans:
+            check_scans(request.messages)
+        if self._has_one_system:
+            request = with_one_system(request)
         if not self._has_tools:
             request = tools_as_text(request)
 
@@ -162,6 +180,8 @@ class ChatTemplate:
     def _content(
         self, message: Message, media: Iterator[dict[str, str]], is_continued: bool
     ) -> str | list[dict[str, str]]:
+        if message.tool_calls and not any(message.parts):
+            return ""  # Qwen3-VL's template writes a line break after any list, even of one ""
         parts = [
             {"type": "text", "text": self._tokenizer.escape(part)}
             if isinstance(part, str)

@@ -1,4 +1,4 @@
-"""Tools and earlier calls, in the forms that chat templates take."""
+"""Tools, earlier calls and system messages, in the forms that chat templates take."""
 
 import json
 from itertools import groupby
@@ -10,6 +10,8 @@ from decoder_service.tokenizer.formats import PLAIN_JSON
 from splitserve.protocol import strict_json
 from splitserve.protocol.errors import InvalidRequestError
 from splitserve.protocol.records import Media, Message, Request, Tool, ToolCall
+
+_SYSTEM_ROLES = {"system", "developer"}
 
 
 def tool_size(tool: Tool) -> int:
@@ -58,6 +60,28 @@ def tools_as_text(request: Request) -> Request:
         for turn, parts in turns
     )
     return replace(request, messages=tuple(messages), tools=())
+
+
+def with_one_system(request: Request) -> Request:
+    """For a template that would drop or refuse a system message that is not the first.
+
+    Those at the start become one. A later one is the user's, so the turns before it stay cached.
+    """
+    runs: list[list[Message]] = []
+    for message in request.messages:
+        roles = {runs[-1][-1].role, message.role} if runs else set()
+        opens = len(runs) == 1 and runs[0][0].role in _SYSTEM_ROLES
+        if roles & _SYSTEM_ROLES and roles - _SYSTEM_ROLES <= (set() if opens else {"user"}):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    messages: list[Message] = []
+    for first, *others in runs:
+        if messages and first.role in _SYSTEM_ROLES:
+            first = replace(first, role="user")
+        parts = [part for message in (first, *others) for part in message.parts]
+        messages.append(replace(first, parts=_on_lines(parts)) if others else first)
+    return replace(request, messages=tuple(messages))
 
 
 def _offer(tools: tuple[Tool, ...]) -> str:

@@ -74,6 +74,50 @@ def test_a_system_message_is_a_string_or_parts_as_the_template_needs(engine_of, 
     assert template.probe(request) == "Be brief.:Hi"
 
 
+def rendered(engine_of, source, *messages):
+    template = ChatTemplate(source, engine_of("hermes").tokenizer, {}, multimodal=True)
+    return template.render(Request(messages=messages), iter(()), lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ("{% continue %}", "system=a\nb|user=c\nd|assistant=e|user=f\ng|user=h|"),
+        ("{{ raise_exception('No.') }}", "system=a\nb|user=c\nd|assistant=e|user=f\ng|user=h|"),
+        ("", "system=a|system=b|user=c|system=d|assistant=e|system=f|user=g|user=h|"),
+    ],
+)
+def test_no_system_message_is_lost_to_a_template_that_takes_one(engine_of, later, expected):
+    source = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}" + later
+    ) + "{% endif %}{{ m.role }}={{ m.content[0].text }}|{% endfor %}"
+    roles = ["system", "developer", "user", "system", "assistant", "developer", "user", "user"]
+    messages = [Message(role, (text,)) for role, text in zip(roles, "abcdefgh", strict=True)]
+    assert rendered(engine_of, source, *messages) == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("", "f"), ("So", " f")])
+def test_a_turn_of_calls_alone_has_no_content(engine_of, text, expected):
+    source = (
+        "{{ tools[0].function.name if tools }}{% for m in messages if m.tool_calls %}"
+        "{{ ' ' if m.content }}{{ m.tool_calls[0].function.name }}{% endfor %}"
+    )
+    turn = Message("assistant", (text,), (ToolCall("id", "f"),))
+    assert rendered(engine_of, source, QUESTION, turn) == expected
+
+
+def test_a_template_that_scans_from_every_message_has_limits(engine_of):
+    source = "{% for m in messages %}{{ range(loop.index, loop.length) | length }}{% endfor %}"
+    assert rendered(engine_of, source, *[QUESTION] * 1500).endswith("3210")
+    assert rendered(engine_of, "{{ messages | length }}", *[QUESTION] * 1501) == "1501"
+    with pytest.raises(InvalidRequestError, match="number of messages"):
+        rendered(engine_of, source, *[QUESTION] * 1501)
+    turn, result = Message("assistant", (), (ToolCall("id", "f"),) * 512), Message("tool", ("!",))
+    assert rendered(engine_of, source, turn, *[result] * 512)
+    with pytest.raises(InvalidRequestError, match="calls times its results"):
+        rendered(engine_of, source, turn, *[result] * 513)
+
+
 def test_an_open_think_block_can_be_continued(engine_of):
     messages = (QUESTION, Message("assistant", ("<think>\nWell,",)))
     request = Request(messages=messages, continue_final_message=True, parse_reasoning=True)
