@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("lm_eval"), reason="lm_eval is not installed"),
 ]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "ibm-granite/granite-4.0-350m"
 SUMS = [(a, b) for a in (2, 7, 13, 38) for b in (1, 4, 9, 26, 55)]
 TASKS = {
     "pick": {
