@@ -220,7 +220,8 @@ def check_binary(binary, architecture, dtype):
     assert binary.metadata.shared <= SHARED_MEMORY_BYTES[architecture], binary.name
     assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
     if binary.name in ("linear", "grouped_linear", "attention"):
-        assert ("mma" in ptx) == (dtype != "float32")  # the tensor cores
+        tensor_cores = "mma.sync" in ptx or "wgmma.mma_async" in ptx
+        assert tensor_cores == (dtype != "float32")
 
 
 @pytest.mark.ci
