@@ -17,6 +17,7 @@ from tests.support.recipes import RECIPES
 # Any two prompts fit together, and no two answers do. In the longer context every prompt crosses
 # the CPU's first attention split and the first saved state, both at 256.
 SHORT, LONG = 256, 768
+LENGTHS = {SHORT: 160, LONG: 576}  # with the answer; long ones share the pages of their preamble
 SHAPES = {"image": ((200, 90),), "video": (4, 2, (64, 64)), "audio": (1.5,)}
 WORDS = "Count them: one, two, three, 10, 200. "  # so that a shared page ends after the media
 PREAMBLE = "".join(f"{n:03} " for n in range(0, 900, 15))
@@ -41,7 +42,7 @@ def alone(family, context, folder):
             for seed, case in enumerate(cases(family, context)):
                 prompt = (await answer(engine, request_of(case, max_tokens=1))).prompt_token_ids
                 assert 256 * (context == LONG) < len(prompt) < context // 2
-                length = context * 5 // 8 - len(prompt)
+                length = LENGTHS[context] - len(prompt)
                 options = {"max_tokens": length, "temperature": 1.0, "seed": seed, "logprobs": 1}
                 requests.append(request_of(case, **options))
             return requests, [await answer(engine, request) for request in requests]
