@@ -69,7 +69,8 @@ def test_chunks_preemption_and_prefix_hits_change_no_bit(name, placement):
     """Both prompts cross a split of attention. The cache holds them, and not both answers."""
     family, (folder, _) = FORMATS[name].family, quantized_checkpoint(name)
     sampling = {"max_tokens": 40, "temperature": 1.0, "seed": 1, "logprobs": 1}
-    requests = [request_of(Case((word + PREAMBLE + WORDS,)), **sampling) for word in ("A ", "B ")]
+    texts = (word + PREAMBLE + 2 * WORDS for word in ("A ", "B "))
+    requests = [request_of(Case((text,)), **sampling) for text in texts]
 
     async def alone():
         async with both_services(family, folder=folder, **ALONE) as engine:
