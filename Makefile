@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 NODE_CLIENT := tests/system/api/node/
+# A file's tests share servers, so they stay in one process.
+PARALLEL ?= -n 2 --dist loadfile
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I proto \
 	proto/splitserve/v1/*.proto --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1)
 
@@ -18,10 +20,10 @@ demo: $(INSTALLED)
 test test-ci test-long: export CUDA_VISIBLE_DEVICES =
 
 test: $(INSTALLED) $(NODE_CLIENT)node_modules
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-ci: $(INSTALLED)
-	$(BIN)/pytest -m "ci and not long and not gpu"
+	$(BIN)/pytest $(PARALLEL) -m "ci and not long and not gpu"
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m "long and not gpu"

@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from msgspec.structs import replace
 
 from splitserve import AsyncClient, join_replies
@@ -44,6 +45,7 @@ async def cancel_an_album(client, salt, expected):
     return handed_over(await until(client, at_rest)) - before < len(ALBUM) * PICTURE_BYTES
 
 
+@pytest.mark.ci
 def test_a_hundred_cancels_in_mid_encode_leave_nothing_held_and_change_no_answer(server):
     async def scenario():
         async with AsyncClient(server.grpc_address) as client:

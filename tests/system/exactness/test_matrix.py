@@ -37,7 +37,12 @@ def matrix(request, tiny, tmp_path_factory):
         yield Matrix(model, prompts(detail), markers, dtype=dtype, encoder=(encoder,))
 
 
-@pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=name_of)
+def in_its_tier(configuration):
+    ranks = configuration.get("pp", 1) * configuration.get("tp", 1)
+    return pytest.param(configuration, marks=pytest.mark.ci if ranks > 2 else ())
+
+
+@pytest.mark.parametrize("configuration", list(map(in_its_tier, CONFIGURATIONS)), ids=name_of)
 def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(matrix, configuration):
     matrix.check(configuration)
 

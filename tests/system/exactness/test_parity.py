@@ -99,7 +99,10 @@ class TestFloat32:
     def ask(cls):
         yield from serving("float32")
 
-    @pytest.mark.parametrize("case", CASES)
+    @pytest.mark.parametrize(
+        "case",
+        [pytest.param(it, marks=pytest.mark.long if it == "two pictures" else ()) for it in CASES],
+    )
     def test_ids_and_greedy_tokens_equal_those_of_transformers(self, ask, case):
         prompt, tokens, logprobs = reference(case)
         sampling = Sampling(temperature=0, min_tokens=TOKENS, max_tokens=TOKENS, logprobs=5)

@@ -71,10 +71,11 @@ def test_the_next_start_reclaims_the_segment_of_a_server_killed_whole(tiny):
         with segment.open("rb") as held:
             for process in family:  # none gets to clean up after another
                 process.suspend()
+            # Asked now, since a start by another test may be the first to find the owner dead.
+            assert segment.exists() and os.fstat(held.fileno()).st_blocks > 0
             for process in reversed(family):
                 process.kill()
             wait_for(lambda: all(map(is_gone, family)))
-            assert segment.exists() and os.fstat(held.fileno()).st_blocks > 0
 
             with start("decoder", tiny, "--grpc-port=0", "--http-port=0") as successor:
                 successor.wait_until(lambda: not segment.exists())

@@ -13,7 +13,7 @@ from tests.support.pictures import picture
 from tests.support.servers import START_TIMEOUT_S, wait_for
 
 # Pools so small that a burst preempts and evicts, and that they are full before growth is measured.
-POOLS = ("--max-model-len=384", "--kv-cache-tokens=640", "--region-size=192KiB", "--dtype=float32")
+POOLS = ("--max-model-len=384", "--kv-cache-tokens=384", "--region-size=192KiB", "--dtype=float32")
 FLAGS = ("--pp=2", *POOLS, f"--encoder-timeout={START_TIMEOUT_S}")  # pictures wait out a start
 BURST = 6
 BURSTS_PER_KILL = 4
@@ -40,8 +40,9 @@ def mixed_request(dice):
 def burst(server, dice, known, victim=None):
     """Returns how many requests were cancelled. Any other must end with its known answer."""
     running = []
-    for request, expected in dice.choices(known, k=BURST):
-        salted = replace(request, cache_salt=str(dice.randrange(8)))  # hits as well as misses
+    for place, (request, expected) in enumerate(dice.choices(known, k=BURST)):
+        # Hits as well as misses. A request that finds a pool full preempts those before it.
+        salted = replace(request, cache_salt=str(dice.randrange(8)), priority=-place)
         cancel_after = dice.randint(1, 8) if dice.random() < 0.25 else None
         running.append((Stream(server.client, salted, cancel_after), expected, cancel_after))
     if victim is not None:
