@@ -70,9 +70,22 @@ class SlidingPages(Struct, frozen=True, array_like=True):
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """Positions `start` to `start + count` of one slot's sequence.
 
-    The tokens at positions that `NewSequence` did not cover were sampled by earlier steps, one
-    to a chunk. `token` holds such a token if the scheduler has seen it. It is None if the step
-    that samples it is still in flight, and for positions that `NewSequence` covered.
+    The tokens at positions that `NewSequence` did not cover were sampled by earlier steps, and
+    each starts a chunk. `token` holds such a token if the scheduler has seen it. It is None if the
+    step that samples it is still in flight, and for positions that `NewSequence` covered.
+
+    `drafts` are guesses at the tokens after a sampled one, whether that has been seen or not. They
+    are the inputs of the chunk's other rows, so `count` is `1 + len(drafts)`, and every row draws
+    a token. A draft is accepted if those before it were, and it equals the token drawn by the row
+    before its own. Drafts may be any ids: the last stage finds those that a grammar forbids.
+
+        position   start   +1   +2   +3
+        input      token   d1   d2   d3
+        drawn      d1      d2   x    (discarded)      three samples: d1, d2, x
+
+    The slot's next chunk is planned only after this one has returned. It starts at the last
+    sample's position, with that sample as its `token`, and so overwrites what was rejected.
+    A step draws for at most `--max-num-seqs` plus `--speculate` rows.
     """
 
     slot: int
@@ -83,6 +96,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     new_pages: tuple[int, ...] = ()  # to append to the slot's page table, prefix hits included
     rows: tuple[EmbeddingRows, ...] = ()
     sliding: tuple[SlidingPages, ...] = ()  # the units that this chunk is the slot's first to use
+    drafts: tuple[int, ...] = ()  # at most `--speculate`; never in a model with recurrent layers
 
 
 class EmbeddingLoad(Struct, frozen=True):
@@ -121,6 +135,8 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     digests: tuple[str, str] | None = None  # of the logits, and of the processed distribution
     error: str | None = None  # why there was no token to choose
     fault: bool = False  # the error is the server's, and not that of the sequence's options
+    # What a grammar forces after this token, as a hint for drafts. Only on a chunk's last sample.
+    forced: tuple[int, ...] = ()
 
 
 class PromptScores(Struct, frozen=True):
@@ -144,6 +160,8 @@ class Timing(Struct, frozen=True, array_like=True):
 
 class StepResult(Struct, frozen=True):
     step: int
-    samples: tuple[Sample, ...] = ()  # one for each chunk that samples, in the chunks' order
+    # In the chunks' order: one for each that samples, and one more for each draft that it accepted.
+    # A sample with an error is its chunk's last.
+    samples: tuple[Sample, ...] = ()
     prompt_scores: tuple[PromptScores, ...] = ()
     timings: tuple[Timing, ...] = ()  # of every rank, if the plan was timed
