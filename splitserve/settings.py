@@ -165,6 +165,10 @@ class DecoderSettings(ServiceSettings):
     ] = True
     max_num_batched_tokens: Annotated[int, Flag("The most tokens in one step.")] = 512
     max_num_seqs: Annotated[int, Flag("The most sequences that run at once.")] = 256
+    speculate: Annotated[
+        int,
+        Flag("The most draft tokens for a sequence in one step; 0 turns it off.", least=0, most=64),
+    ] = 0
 
     memory_fraction: Annotated[
         float | None,
