@@ -6,7 +6,7 @@ with other code than its body. So all here runs row by row, on one thread, on pa
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.model.quantization.matrix import Quantized
+from shared.model.quantization.matrix import W8A8, Quantized
 from shared.ops.forms import rotary_head_dim
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.routing import Routing
@@ -67,6 +67,35 @@ def _float32(weight: Weight) -> Tensor:
     return torch.stack([_padded(part.widened()) for part in parts])
 
 
+def integer_sums(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    """x [rows, in] times W8A8 weights, as [rows, out]. Each step rounds to float32; none is fused.
+
+    A row that holds a NaN or an infinity gives NaN in every column.
+    """
+    size = W8A8.group
+    sums = x.new_zeros(len(x), len(codes))
+    for group, terms in enumerate(functional.pad(x, (0, -x.shape[1] % size)).split(size, 1)):
+        top = terms.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
+        limit = torch.full_like(top, 127)  # torch would multiply a plain number by a reciprocal
+        inputs, input_scale = (terms * (limit / top)).round(), top / limit + (top - top)
+        weights = codes[:, group * size :][:, :size] - 128.0
+        exact = inputs @ weights.T  # integers under 2 ** 20, in any order
+        sums += exact * input_scale * scales[:, group].float()
+    return sums
+
+
+def _row_sums(x: Tensor, weight: Weight) -> Iterable[Tensor]:
+    """For each row, [gate and up, or just one; out in whole blocks]."""
+    scaling = weight.scaling
+    if scaling and scaling.order is not None:
+        x = x[:, scaling.order]
+    if scaling and scaling.encoding == W8A8:
+        parts = [integer_sums(x, *part) for part in zip(weight.data, scaling.scales, strict=True)]
+        return functional.pad(torch.stack(parts, 1), (0, -weight.out_features % _BLOCK))
+    matrices = _float32(weight)
+    return (torch.mv(matrices.flatten(0, 1), _padded(row)).view(len(matrices), -1) for row in x)
+
+
 def _with_states(cache: StateCache, runs: StateMetadata) -> Iterator[tuple[int, Tensor]]:
     """Each row of each run, and its state [pieces, floats], for the caller to update."""
 
@@ -111,11 +140,7 @@ class ReferenceOps(Ops):
         residual: Tensor | None = None,
         activation: Activation | None = None,
     ) -> None:
-        matrices = _float32(weight)
-        if weight.scaling and weight.scaling.order is not None:
-            x = x[:, weight.scaling.order]
-        for i, row in enumerate(x):
-            sums = torch.mv(matrices.flatten(0, 1), _padded(row)).view(len(matrices), -1)
+        for i, sums in enumerate(_row_sums(x, weight)):
             if weight.bias is not None:
                 sums += weight.bias
             y = _ACTIVATIONS[activation](sums[0])

@@ -15,10 +15,10 @@ class CodeFormat(NamedTuple):
     """weight = (code - zero point) * scale, in float32.
 
     Integer codes are unsigned, and if `symmetric` their zero point is the middle of their range.
-    FP8 codes are E4M3, and have none.
+    FP8 codes are E4M3, and have none. For "w8a8", see `W8A8`.
     """
 
-    kind: Literal["int4", "int8", "fp8"]
+    kind: Literal["int4", "int8", "fp8", "w8a8"]
     group: int  # consecutive terms of a row that share a scale and a zero point
     symmetric: bool = True
 
@@ -30,13 +30,20 @@ class CodeFormat(NamedTuple):
         return 4 if self.kind == "int4" else 8
 
 
+W8A8 = CodeFormat("w8a8", 32)
+"""Symmetric int8 whose products quantise their inputs too, and sum each group in integers.
+
+Its rows of codes are filled up to whole groups, and its scales are bfloat16: 8.5 bits a weight.
+"""
+
+
 @dataclass(frozen=True, slots=True)
 class Scaling:
     """All that gives codes their values."""
 
     encoding: CodeFormat
     dtype: torch.dtype  # to which a backend may round the weights, and the inputs of their product
-    scales: Tensor  # float32 [out, groups]
+    scales: Tensor  # [out, groups]: float32, or for W8A8 bfloat16
     zeros: Tensor | None = None  # uint8 [out, groups], unless symmetric
     order: Tensor | None = None  # int32 [in]: the input of each term, if they are not in turn
 
@@ -136,10 +143,13 @@ def _same_order(first: Quantized, second: Quantized) -> bool:
 def seeded(columns: int, depth: int, encoding: CodeFormat, dtype: torch.dtype) -> Quantized:
     """Noise from torch's generator, about as large as a trained layer's weights."""
     levels, groups = 1 << encoding.bits, (columns, -(-depth // encoding.group))
-    size = columns, (depth + -depth % WORD_TERMS) * encoding.bits // 8
+    filled = depth + -depth % (encoding.group if encoding == W8A8 else WORD_TERMS)
+    size = columns, filled * encoding.bits // 8
     codes = torch.randint(256, size, dtype=torch.uint8)
     if encoding.kind == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # NaN
     scales = (torch.rand(groups) + 0.5) * (3 / levels / depth**0.5)
+    if encoding == W8A8:
+        scales = scales.bfloat16()
     zeros = None if encoding.symmetric else torch.randint(levels, groups, dtype=torch.uint8)
     return Quantized(codes, depth, Scaling(encoding, dtype, scales, zeros))
