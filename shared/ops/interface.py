@@ -93,10 +93,15 @@ class Ops(ABC):
     """Where every tensor of a call must be. Only what is packed may come from anywhere."""
 
     build: str
-    """A digest of the code that computes. With `name`, the kernels' part of the fingerprint."""
+    """A digest of the code that computes. With `arithmetic`, part of the fingerprint."""
 
     sampler: SamplerOps
     """The operations that follow the model."""
+
+    @property
+    def arithmetic(self) -> str:
+        """The name of its roundings. Backends of one build that share it give the same bits."""
+        return self.name
 
     @abstractmethod
     def set_threads(self, count: int | None) -> None:

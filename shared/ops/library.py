@@ -3,11 +3,12 @@
 import ctypes
 import enum
 import hashlib
+import platform
 import struct
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-INSTRUCTION_SETS = ("amx", "avx512bf16", "avx2", "portable")  # best first
+INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # best first
 
 _CALL_BYTES = 192
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 2
@@ -32,6 +33,12 @@ class Op(enum.IntEnum):
     CAUSAL_CONV = 15
     DELTA_RULE = 16
     SOFT_CAP = 17
+
+
+def arithmetic_of(instruction_set: str) -> str:
+    """Instruction sets that fuse each multiply-add and round no input share their bits."""
+    on_neon = instruction_set == "portable" and platform.machine() == "aarch64"
+    return "fma" if on_neon or instruction_set in ("avx2", "avx512") else instruction_set
 
 
 def encode(op: Op, *fields: float) -> bytes:

@@ -13,7 +13,7 @@ from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
 from shared.ops.forms import checked, dense, head_count, rotary_head_dim
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
-from shared.ops.library import Library, Op, encode
+from shared.ops.library import Library, Op, arithmetic_of, encode
 from shared.ops.memory import Arena, untouched
 from shared.ops.routing import Routing
 from shared.ops.sampling.launching import KernelSamplerOps
@@ -105,6 +105,10 @@ class NativeOps(Ops):
         self._arena = Arena()
         self._threads: int | None = None
         self._local = _PerThread()
+
+    @property
+    def arithmetic(self) -> str:
+        return arithmetic_of(self.name)
 
     def set_threads(self, count: int | None) -> None:
         self._threads = count

@@ -266,10 +266,11 @@ _Static_assert(sizeof(struct call) == 192, "native.py pads each call to this siz
 
 // The kernels, as compiled for one instruction set.
 typedef enum status backend(const struct call *call, int threads);
-backend run_amx, run_avx512bf16, run_avx2, run_portable;
+backend run_amx, run_avx512bf16, run_avx512, run_avx2, run_portable;
 
 #if defined(__x86_64__)
 #define HAVE_AVX2 1
+#define HAVE_AVX512 1
 #if __GNUC__ >= 11 || __clang_major__ >= 12
 #define HAVE_AVX512BF16 1
 #endif

@@ -11,10 +11,6 @@ INLINE i64 weakest_of(const int32_t *experts, i64 chosen, const float *logits) {
     return weakest;
 }
 
-INLINE vec softmax_terms(const float *logits, i64 left, float top) {
-    return power_of_two((load_some(logits, left, MINUS_INFINITY) - top) * LOG2_E);
-}
-
 static void route_row(const void *argument, i64 row) {
     const struct route call = *(const struct route *)argument;
     const i64 chosen = call.chosen;
@@ -35,9 +31,9 @@ static void route_row(const void *argument, i64 row) {
     for (i64 i = 0; i < chosen; i++) weights[i] = logits[experts[i]];
     const float top = largest_of(weights, chosen), *rivals = call.renormalize ? weights : logits;
     const i64 n = call.renormalize ? chosen : call.groups.experts;
-    vec sum = splat(0);
-    for (i64 i = 0; i < n; i += LANES) sum += softmax_terms(rivals + i, n - i, top);
-    const float total = sum_of_lanes(sum);
+    vec sums[PARTS] = {0};
+    FOR_PARTS(i, part, n) sums[part] += softmax_terms(rivals + i, n - i, top);
+    const float total = sum_of_parts(sums);
     for (i64 i = 0; i < chosen; i += LANES)
         store_some(weights + i, chosen - i, softmax_terms(weights + i, chosen - i, top) / total);
     if (call.scales)

@@ -26,6 +26,10 @@ INLINE vec power_of_two(vec x) {
     return x;
 }
 
+INLINE vec softmax_terms(const float *logits, i64 left, float top) {
+    return power_of_two((load_some(logits, left, MINUS_INFINITY) - top) * LOG2_E);
+}
+
 // x * sigmoid(z), given -z * log2(e).
 INLINE vec times_sigmoid(vec x, vec exponent) {
     return x / (1 + power_of_two(smaller(splat(127), exponent)));

@@ -31,15 +31,14 @@ static void norm_row(const void *argument, i64 row) {
     for (i64 start = 0; start < call.heads * n; start += n) {
         const float *x = row_of(call.x, row) + start;
         float *out = row_of(call.out, row) + start;
-        vec sum = splat(0), squares = splat(0);
-        if (call.center)
-            for (i64 i = 0; i < n; i += LANES) sum += load_some(x + i, n - i, 0);
-        float mean = sum_of_lanes(sum) / n;
-        for (i64 i = 0; i < n; i += LANES) {
+        vec sums[PARTS] = {0}, squares[PARTS] = {0};
+        if (call.center) FOR_PARTS(i, part, n) sums[part] += load_some(x + i, n - i, 0);
+        float mean = sum_of_parts(sums) / n;
+        FOR_PARTS(i, part, n) {
             vec deviation = load_some(x + i, n - i, mean) - mean;
-            squares = fused(deviation, deviation, squares);
+            squares[part] = fused(deviation, deviation, squares[part]);
         }
-        float scale = 1 / __builtin_sqrtf(sum_of_lanes(squares) / n + (float)call.eps);
+        float scale = 1 / __builtin_sqrtf(sum_of_parts(squares) / n + (float)call.eps);
         for (i64 i = 0; i < n; i += LANES) {
             vec y =
                 (load_some(x + i, n - i, 0) - mean) * scale * load_some(call.weight + i, n - i, 0);

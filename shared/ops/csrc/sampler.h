@@ -6,10 +6,10 @@ enum { STRETCH = 256 }; // logits that are summed in float32, or searched for th
 static float log_of_total(const float *x, i64 n, float top) {
     double total = 0;
     for (i64 start = 0; start < n; start += STRETCH) {
-        vec sum = splat(0);
-        for (i64 i = start; i < MIN(n, start + STRETCH); i += LANES)
-            sum += power_of_two((load_some(x + i, n - i, MINUS_INFINITY) - top) * LOG2_E);
-        total += sum_of_lanes(sum);
+        vec sums[PARTS] = {0};
+        FOR_PARTS(i, part, MIN(STRETCH, n - start))
+            sums[part] += softmax_terms(x + start + i, n - start - i, top);
+        total += sum_of_parts(sums);
     }
     return logarithm(total);
 }

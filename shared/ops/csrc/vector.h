@@ -59,10 +59,27 @@ INLINE float sum_of_lanes(vec v) {
     return lanes[0];
 }
 
+// A long sum is PANEL partial sums, of which term `i` joins number `i % PANEL`. They lie across
+// PARTS vectors and are added by halves, so the width of a vector cannot change the total.
+INLINE float sum_of_parts(const vec *parts) {
+    vec left[PARTS];
+    UNROLLED(p, PARTS) left[p] = parts[p];
+    UNROLLED(level, __builtin_ctz(PARTS))
+        UNROLLED(p, PARTS / 2 >> level) left[p] += left[p + (PARTS / 2 >> level)];
+    return sum_of_lanes(left[0]);
+}
+
+// Goes through `count` terms a vector at a time: `i` is its first term, and `part` the vector of
+// partial sums that it joins. The last ones may lie wholly past the end.
+#define FOR_PARTS(i, part, count)                                                                  \
+    for (i64 i##_panel = 0; i##_panel < (count); i##_panel += PANEL)                               \
+        UNROLL_FULLY for (i64 part = 0, i = i##_panel; part < PARTS; part++, i += LANES)
+
+// Never -0, or the order of the lanes would choose between the two zeros.
 INLINE float largest_lane(vec v) {
     float lanes[LANES];
     store(lanes, v);
     UNROLLED(level, __builtin_ctz(LANES))
         UNROLLED(i, LANES / 2 >> level) lanes[i] = MAX(lanes[i], lanes[i + (LANES / 2 >> level)]);
-    return lanes[0];
+    return lanes[0] + 0;
 }

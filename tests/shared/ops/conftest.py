@@ -12,7 +12,10 @@ from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from tests.support.devices import DTYPES, INTERPRETED, device_under_test
 
-EMULATED = [pytest.param(f"emulated-{n}", marks=pytest.mark.long) for n in ("amx", "avx512bf16")]
+EMULATED = [
+    pytest.param(f"emulated-{name}", marks=pytest.mark.long)
+    for name in ("amx", "avx512bf16", "avx512")
+]
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -34,7 +37,7 @@ def emulated_library(tmp_path_factory):
     compiler = ["cc", "-O1", "-fPIC", "-ffp-contract=off", "-Wno-psabi", "-pthread"]
     emulation = ["-DEMULATED", "-include", Path(__file__).with_name("avx512_emulation.h")]
     for path in source.glob("*.c"):
-        flags = emulation if path.stem in ("avx512bf16", "library") else []
+        flags = emulation if path.stem in ("avx512", "avx512bf16", "library") else []
         subprocess.run([*compiler, *flags, "-c", path], cwd=folder, check=True)
     link = ["-shared", *folder.glob("*.o"), "-lm", "-o", folder / "kernels.so"]
     subprocess.run([*compiler, *link], check=True)
