@@ -89,3 +89,10 @@ static void multiply_tiles(int c, int a, int b) {
 
 #define enable_amx() 1
 #define __builtin_cpu_supports(feature) (strncmp(feature, "avx512", 6) == 0)
+
+// A build for the tests has one backend, and the others are NULL.
+#pragma weak run_amx
+#pragma weak run_avx512bf16
+#pragma weak run_avx512
+#pragma weak run_avx2
+#pragma weak run_portable

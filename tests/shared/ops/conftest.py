@@ -1,16 +1,14 @@
-import subprocess
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import torch
 
-import shared.ops
 from shared.device import resolve
 from shared.ops import backends, load_ops
 from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from tests.support.devices import DTYPES, INTERPRETED, device_under_test
+from tests.support.other_cpus import emulated_kernels
 
 EMULATED = [
     pytest.param(f"emulated-{name}", marks=pytest.mark.long)
@@ -29,21 +27,6 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not repeats(item)]
 
 
-@pytest.fixture(scope="session")
-def emulated_library(tmp_path_factory):
-    """The library with its AVX-512 and AMX instructions replaced by loops."""
-    source = Path(shared.ops.__file__).with_name("csrc")
-    folder = tmp_path_factory.mktemp("emulated")
-    compiler = ["cc", "-O1", "-fPIC", "-ffp-contract=off", "-Wno-psabi", "-pthread"]
-    emulation = ["-DEMULATED", "-include", Path(__file__).with_name("avx512_emulation.h")]
-    for path in source.glob("*.c"):
-        flags = emulation if path.stem in ("avx512", "avx512bf16", "library") else []
-        subprocess.run([*compiler, *flags, "-c", path], cwd=folder, check=True)
-    link = ["-shared", *folder.glob("*.o"), "-lm", "-o", folder / "kernels.so"]
-    subprocess.run([*compiler, *link], check=True)
-    return Library(folder / "kernels.so")
-
-
 @pytest.fixture(params=["triton"] if INTERPRETED else [*backends(), *EMULATED, GPU])
 def ops(request):
     """Each backend. With TRITON_INTERPRET=1, only Triton's."""
@@ -53,8 +36,8 @@ def ops(request):
     elif request.param in backends():
         ops = load_ops(torch.device("cpu"), request.param)
     else:
-        library = request.getfixturevalue("emulated_library")
-        ops = NativeOps(library, request.param.removeprefix("emulated-"))
+        name = request.param.removeprefix("emulated-")
+        ops = NativeOps(Library(emulated_kernels(name.replace("amx", "avx512bf16"))), name)
     ops.set_threads(2)
     with ops.device if request.param == "gpu" else nullcontext():  # where tests make their tensors
         yield ops
