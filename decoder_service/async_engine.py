@@ -218,7 +218,7 @@ class AsyncEngine:
             max_model_len=model.max_length,
             vocab_size=model.spec.vocab_size,
             media_kinds=model.spec.media_kinds,
-            fingerprint=fingerprint(digest, model.dtype, *parts),
+            fingerprint=fingerprint(digest, model.dtype, model.quantization or "", *parts),
             checkpoint_digest=digest,
             quantization=model.quantization or "",
         )

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from typing import NoReturn
 
 from encoder_service.api.servicer import EncoderServicer
@@ -115,7 +116,8 @@ async def serving(
 
 def _load(settings: EncoderSettings) -> EncoderModel:
     began = time.monotonic()
-    checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
+    check = partial(check_config, quantization=settings.quantization)
+    checkpoint = Checkpoint.resolve(settings.model, settings.revision, check)
     log.info("Loading the encoder of %s.", settings.model)
     heap.begin_loading()
     model = EncoderModel.load(checkpoint, settings)
@@ -123,7 +125,8 @@ def _load(settings: EncoderSettings) -> EncoderModel:
     check_memory_budget(model)  # on a GPU this runs the largest batch, which shows the shapes
     if not settings.enforce_eager:
         choose_tiles(model.device, model.ops, decoding=False)
-    log.info("Loaded the encoder in %s, in %.1f s.", model.dtype, time.monotonic() - began)
+    precision = settings.quantization or model.dtype
+    log.info("Loaded the encoder in %s, in %.1f s.", precision, time.monotonic() - began)
     return model
 
 

@@ -79,7 +79,8 @@ class EncoderModel:
         facts = json.encode([weights_digest, self.tower.settings], order="sorted")
         tower_digest = blake3(facts).hexdigest()
         hardware = self.device.kind, self.ops.name, self.ops.build
-        parts = tower_digest, self.dtype, self.tower.preprocessing, *hardware
+        precision = self.dtype, self.settings.quantization or ""
+        parts = tower_digest, *precision, self.tower.preprocessing, *hardware
         return tower_digest, fingerprint(*parts)
 
     def use(self, checkpoint: Checkpoint, weights_digest: str) -> None:
@@ -153,7 +154,8 @@ def _read(
 ) -> tuple[Adapter[Any], Tower, str]:
     """The digest is of the very weights that were loaded, whoever writes the files meanwhile."""
     files = checkpoint.read_files(*TOWER_FILES)
-    setup = Setup(checkpoint, getattr(torch, dtype), ops, settings.max_image_pixels, device.place)
+    most_pixels, quantization = settings.max_image_pixels, settings.quantization
+    setup = Setup(checkpoint, getattr(torch, dtype), ops, most_pixels, device.place, quantization)
     with device.loading():
         adapter = load_adapter(setup)
     counted, names = tower_settings(checkpoint, setup.processors), frozenset(setup.weights.shapes)

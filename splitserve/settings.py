@@ -51,6 +51,13 @@ class ServiceSettings:
             synonyms={"half": "float16", "float": "float32"},
         ),
     ] = "auto"
+    quantization: Annotated[
+        str | None,
+        Flag(
+            "With int8, quantise an unquantised checkpoint's weights as they load.",
+            synonyms={"none": None},
+        ),
+    ] = None
     device: Annotated[
         str, Flag("Where to compute: cpu, cuda:N, or auto for a GPU if there is one.", device=True)
     ] = "auto"
@@ -86,6 +93,11 @@ class ServiceSettings:
                 raise StartupError(f"--{name.replace('_', '-')} {problem}.")
         if not self.model:
             raise StartupError("The model is empty; give a hub name or a folder.")
+        if self.quantization not in (None, "int8"):
+            raise StartupError(
+                f"--quantization takes only int8, not {self.quantization!r}. A checkpoint that is "
+                "already quantised needs no flag, since its config.json names the format."
+            )
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
             raise StartupError("TLS needs both --ssl-certfile and --ssl-keyfile.")
         if self.grpc_port == self.http_port != 0:

@@ -35,7 +35,7 @@ class EncoderClient:
     def __init__(
         self, settings: DecoderSettings, tower: WantedTower, dtype: str, region: Region
     ) -> None:
-        self._pool = EncoderPool(settings, TowerPin(tower, dtype))
+        self._pool = EncoderPool(settings, TowerPin(tower, dtype, settings.quantization))
         self._timeout_s = settings.encoder_timeout
         self._region = region
         self._mapping: Mapping | None = None  # for rows that come in the stream

@@ -186,7 +186,8 @@ class EncoderLink:
     @property
     def _identity(self) -> EncoderIdentity:
         info = self._info
-        return EncoderIdentity(info.model_digest, info.tower_digest, info.dtype, info.fingerprint)
+        digests = info.model_digest, info.tower_digest
+        return EncoderIdentity(*digests, info.dtype, info.quantization or None, info.fingerprint)
 
     def _set_state(self, state: str) -> None:
         if state != self.state:

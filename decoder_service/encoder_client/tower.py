@@ -31,14 +31,15 @@ class EncoderIdentity(Struct, frozen=True):
     model_digest: str  # empty once an update has replaced its tower
     tower_digest: str  # empty for release 0.1.0
     dtype: str
+    quantization: str | None
     fingerprint: str
 
 
 class TowerPin:
     """The first encoder that is accepted sets the fingerprint, and only an update changes it."""
 
-    def __init__(self, wanted: WantedTower, dtype: str) -> None:
-        self.wanted, self.dtype = wanted, dtype
+    def __init__(self, wanted: WantedTower, dtype: str, quantization: str | None) -> None:
+        self.wanted, self.dtype, self.quantization = wanted, dtype, quantization
         self.identity = TowerIdentity()
 
     def is_foreign(self, encoder: EncoderIdentity) -> bool:
@@ -56,6 +57,10 @@ class TowerPin:
         """Why an encoder cannot be used."""
         if encoder.dtype != self.dtype:
             return f"it computes in {encoder.dtype}; start it with --dtype {self.dtype}"
+        if encoder.quantization != self.quantization:
+            if wanted := self.quantization:
+                return f"it does not quantise its weights; start it with --quantization {wanted}"
+            return f"it computes in {encoder.quantization}; start it without --quantization"
         if self.is_foreign(encoder):
             return OTHER_WEIGHTS
         if not self.identity.fingerprint:

@@ -1,5 +1,7 @@
 """Completes a config's `ModelSpec` from the names of the checkpoint's weights, and checks those."""
 
+from functools import partial
+
 from msgspec import structs
 
 from decoder_service.models.config.reader import EMBEDDING, HEAD, read_spec
@@ -9,9 +11,18 @@ from decoder_service.models.feed_forwards.experts import find_layout
 from decoder_service.models.layer import weight_shapes
 from decoder_service.models.spec import ModelSpec
 from shared.model.checkpoint import Checkpoint
-from shared.model.quantization.scheme import read_scheme
+from shared.model.quantization.scheme import check_scheme
 from shared.model.quantization.stored import StoredWeights
 from splitserve.protocol.errors import StartupError
+from splitserve.settings import DecoderSettings
+
+
+def open_checkpoint(settings: DecoderSettings) -> Checkpoint:
+    """Blocks, for as long as a download takes. No weights of a refused model are downloaded."""
+    check = partial(check_config, quantization=settings.quantization)
+    checkpoint = Checkpoint.resolve(settings.model, settings.revision, check)
+    check(checkpoint.config)
+    return checkpoint
 
 
 def describe_model(checkpoint: Checkpoint) -> ModelSpec:
@@ -38,10 +49,10 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
     return spec
 
 
-def check_config(config: Config) -> None:
+def check_config(config: Config, quantization: str | None = None) -> None:
     """Refuse all that `describe_model` would refuse without a look at the weights."""
     read_spec(config)
-    read_scheme(config)
+    check_scheme(config, quantization)
 
 
 def _locate(spec: ModelSpec, names: set[str]) -> ModelSpec:

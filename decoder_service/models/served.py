@@ -6,7 +6,7 @@ from typing import Any, Self
 from msgspec.structs import asdict
 
 from decoder_service.models import ModelSpec, describe_model
-from decoder_service.models.description import check_config
+from decoder_service.models.description import open_checkpoint
 from decoder_service.models.families import FAMILIES
 from decoder_service.models.layer import weight_shapes
 from shared.model.checkpoint import Checkpoint
@@ -31,6 +31,7 @@ class ServedModel:
     checkpoint: Checkpoint
     spec: ModelSpec
     dtype: str
+    quantization: str | None  # the flag's, or the checkpoint's own method
     max_length: int
     generation_config: dict[str, Any]
     eos_tokens: tuple[int, ...]
@@ -39,7 +40,7 @@ class ServedModel:
     @classmethod
     def open(cls, settings: DecoderSettings) -> Self:
         """Blocks, for as long as a download takes."""
-        checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
+        checkpoint = open_checkpoint(settings)
         spec = describe_model(checkpoint)
         max_length = settings.max_model_len or spec.max_positions
         if max_length > spec.max_positions:
@@ -47,16 +48,14 @@ class ServedModel:
                 f"--max-model-len is {max_length}, but the model has {spec.max_positions} "
                 "positions; lower it or leave it out."
             )
-        return cls._of(checkpoint, spec, checkpoint.dtype(settings.dtype), max_length)
-
-    @property
-    def quantization(self) -> str | None:
-        return _quantization(self.checkpoint)
+        quantization = settings.quantization or _stored_method(checkpoint)
+        return cls._of(checkpoint, spec, checkpoint.dtype(settings.dtype), quantization, max_length)
 
     def with_weights(self, checkpoint: Checkpoint) -> Self:
-        """In the same dtype. Raises StartupError for a model that the ranks were not built for."""
-        if method := self.quantization or _quantization(checkpoint):
-            whose = "The served weights are" if self.quantization else "They are"
+        """Served alike. Raises StartupError for a model that the ranks were not built for."""
+        own = _stored_method(self.checkpoint)
+        if method := own or _stored_method(checkpoint):
+            whose = "The served weights are" if own else "They are"
             raise StartupError(
                 f"{whose} quantised with {method}, and only floats are replaced in place; "
                 "restart the server with these."
@@ -72,7 +71,7 @@ class ServedModel:
                 )
         for name, shape in weight_shapes(spec).items():
             _check_weight(checkpoint, name, shape)
-        return self._of(checkpoint, spec, self.dtype, self.max_length)
+        return self._of(checkpoint, spec, self.dtype, self.quantization, self.max_length)
 
     def hash_tower(self, like: TowerHash | None = None) -> TowerHash:
         """Blocks. Raises StartupError if its weights have other names or shapes than `like`'s."""
@@ -92,12 +91,19 @@ class ServedModel:
         return TowerHash.of(self.checkpoint, names.values(), self.dtype)
 
     @classmethod
-    def _of(cls, checkpoint: Checkpoint, spec: ModelSpec, dtype: str, max_length: int) -> Self:
+    def _of(
+        cls,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        dtype: str,
+        quantization: str | None,
+        max_length: int,
+    ) -> Self:
         generation_config = checkpoint.read_json("generation_config.json")
         ends = (*_config_eos_tokens(checkpoint, generation_config), *_tokenizer_eos(checkpoint))
         eos = tuple(token for token in dict.fromkeys(ends) if 0 <= token < spec.vocab_size)
         files = checkpoint.read_files(*SMALL_FILES)
-        return cls(checkpoint, spec, dtype, max_length, generation_config, eos, files)
+        return cls(checkpoint, spec, dtype, quantization, max_length, generation_config, eos, files)
 
     def region_geometry(self, settings: DecoderSettings) -> Geometry:
         row_bytes = self.spec.row_width * ELEMENT_BYTES[self.dtype]
@@ -111,7 +117,7 @@ class ServedModel:
         return Geometry(blocks, BLOCK_ROWS, row_bytes)
 
 
-def _quantization(checkpoint: Checkpoint) -> str | None:
+def _stored_method(checkpoint: Checkpoint) -> str | None:
     scheme = read_scheme(checkpoint.config)
     return scheme.method if scheme else None
 

@@ -55,10 +55,18 @@ class LayerReader(Protocol):
     def matrices(self, name: str, transposed: bool = False) -> "Sequence[Matrix]":
         """For `Ops.pack`: a matrix, or each of a stack. If it is quantised, it stays so."""
 
+    def served(self, matrix: "Matrix") -> "Matrix":
+        """Quantised, if `--quantization` asks for it. Each row's codes depend on that row alone."""
+
     def norm(self, name: str) -> "Tensor": ...
 
-    def linear(self, *parts: tuple[str, slice]) -> "tuple[Matrix, Tensor | None]":
-        """The weight and the bias of these (name, output columns), side by side."""
+    def linear(
+        self, *parts: tuple[str, slice], as_stored: bool = False
+    ) -> "tuple[Matrix, Tensor | None]":
+        """The weight and the bias of these (name, output columns), side by side.
+
+        The weight is `served`, unless it is asked for `as_stored`.
+        """
 
     def indices(self, values: list[int]) -> "Tensor":
         """An int32 vector on the device."""

@@ -12,7 +12,7 @@ from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
 from shared import heap
 from shared.model.quantization.layouts import QuantizedTensor, check_weight, naming
-from shared.model.quantization.matrix import Matrix, concatenate
+from shared.model.quantization.matrix import Matrix, concatenate, quantize
 from shared.ops import Ops, Weight
 
 Source = Callable[[str], Tensor | QuantizedTensor]  # by the weight's name in the checkpoint
@@ -32,6 +32,7 @@ class Weights:
     """Every matrix holds only the output columns that are this rank's."""
 
     dtype: torch.dtype
+    quantization: str | None  # what was done to the checkpoint's floats
     embedding: Tensor | None  # on the first stage
     layers: tuple[Layer, ...]
     head: Head | None  # on the last
@@ -55,6 +56,7 @@ class _Reader:
 
     read: Callable[[str], Tensor | QuantizedTensor | None]  # None: the model has no such tensor
     dtype: torch.dtype
+    quantization: str | None
     spec: ModelSpec
     shard: Shard
     ops: Ops
@@ -73,6 +75,9 @@ class _Reader:
         with naming(self.prefix + name):
             return tensor.matrices(self.dtype, transposed)
 
+    def served(self, matrix: Matrix) -> Matrix:
+        return quantize(matrix) if self.quantization and isinstance(matrix, Tensor) else matrix
+
     def floats(self, *parts: tuple[str, slice]) -> Tensor:
         joined = torch.cat([self._stored(name)[rows].float() for name, rows in parts])
         return joined.to(self.ops.device)
@@ -80,7 +85,9 @@ class _Reader:
     def norm(self, name: str) -> Tensor:
         return (self.tensor(f"{name}.weight").float() + self.spec.norm_offset).to(self.ops.device)
 
-    def linear(self, *parts: tuple[str, slice]) -> tuple[Matrix, Tensor | None]:
+    def linear(
+        self, *parts: tuple[str, slice], as_stored: bool = False
+    ) -> tuple[Matrix, Tensor | None]:
         whole = {name: self.matrices(f"{name}.weight")[0] for name in dict(parts)}
         weight = concatenate([whole[name][outputs] for name, outputs in parts])
         biases = [
@@ -88,7 +95,7 @@ class _Reader:
             for name, outputs in parts
             if isinstance(bias := self.read(f"{self.prefix}{name}.bias"), Tensor)
         ]
-        return weight, torch.cat(biases) if biases else None
+        return weight if as_stored else self.served(weight), torch.cat(biases) if biases else None
 
     def indices(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
@@ -100,16 +107,21 @@ class _Reader:
 
 
 def load_weights(
-    source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops
+    source: Source,
+    spec: ModelSpec,
+    shard: Shard,
+    dtype: torch.dtype,
+    ops: Ops,
+    quantization: str | None = None,
 ) -> Weights:
-    reader = _reader(source, spec, shard, dtype, ops)
+    reader = _reader(source, spec, shard, dtype, ops, quantization)
     # The largest go first, so that their temporary copies do not come on top of the layers.
     per_layer = _per_layer(reader) if spec.per_layer else None
     head = _head(reader) if shard.last else None
     embedding = _embedding(reader).contiguous().to(ops.device) if shard.first else None
     layers = tuple(_layer(reader, index) for index in shard.layers(spec))
     heap.trim()
-    return Weights(dtype, embedding, layers, head, per_layer)
+    return Weights(dtype, quantization, embedding, layers, head, per_layer)
 
 
 def overwrite_weights(
@@ -121,7 +133,7 @@ def overwrite_weights(
         for target, tensor in zip(held, new, strict=True):
             target.copy_(tensor)
 
-    reader = _reader(source, spec, shard, weights.dtype, ops)
+    reader = _reader(source, spec, shard, weights.dtype, ops, weights.quantization)
     if weights.head is not None:
         overwrite(weights.head.tensors(), _head(reader).tensors())
     if weights.embedding is not None:
@@ -133,7 +145,14 @@ def overwrite_weights(
         overwrite(layer.tensors(), _layer(reader, layer.index).tensors())
 
 
-def _reader(source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, ops: Ops) -> _Reader:
+def _reader(
+    source: Source,
+    spec: ModelSpec,
+    shard: Shard,
+    dtype: torch.dtype,
+    ops: Ops,
+    quantization: str | None,
+) -> _Reader:
     shapes = weight_shapes(spec)
 
     def read(name: str) -> Tensor | QuantizedTensor | None:
@@ -143,7 +162,7 @@ def _reader(source: Source, spec: ModelSpec, shard: Shard, dtype: torch.dtype, o
         check_weight(name, tensor, shapes[name])
         return tensor
 
-    return _Reader(read, dtype, spec, shard, ops)
+    return _Reader(read, dtype, quantization, spec, shard, ops)
 
 
 def _head(reader: _Reader) -> Head:
@@ -152,7 +171,7 @@ def _head(reader: _Reader) -> Head:
         reader.norm(f"{spec.weight_prefix}norm") * spec.logit_scale
     )  # float32, unlike the product's
     own = reader.shard.columns(spec.vocab_size).own
-    return Head(norm, reader.ops.pack(reader.matrices(spec.head_weight)[0][own]))
+    return Head(norm, reader.ops.pack(reader.served(reader.matrices(spec.head_weight)[0][own])))
 
 
 def _embedding(reader: _Reader) -> Tensor:

@@ -27,6 +27,7 @@ CHANNEL_OPTIONS = (
 class RankSettings(Struct, frozen=True, kw_only=True):
     """The decoder's flags that concern a rank, under the same names. No key is among them."""
 
+    quantization: str | None
     device: str
     enforce_eager: bool
     executor: str

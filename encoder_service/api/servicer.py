@@ -186,6 +186,7 @@ class EncoderServicer:
             options_error=options_error,
             draws_pages=True,
             tower_digest=self._model.tower_digest,
+            quantization=self._model.settings.quantization or "",
         )
 
     def _options_error(self, options_json: str) -> str:

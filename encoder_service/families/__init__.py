@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from encoder_service.families.adapter import Adapter, Setup
-from shared.model.quantization.scheme import read_scheme
+from shared.model.quantization.scheme import check_scheme
 from splitserve.protocol.errors import StartupError
 
 __all__ = ["Adapter", "Setup", "check_config", "load_adapter"]
@@ -27,18 +27,18 @@ _ADAPTERS = {
 }
 
 
-def check_config(config: dict[str, Any]) -> None:
+def check_config(config: dict[str, Any], quantization: str | None = None) -> None:
     model_type = str(config.get("model_type"))
     if model_type not in _ADAPTERS:
         raise StartupError(
             f"There is no encoder for models of type {model_type!r}. One that takes only text "
             f"needs none; otherwise choose one of: {', '.join(_ADAPTERS)}."
         )
-    read_scheme(config)
+    check_scheme(config, quantization)
 
 
 def load_adapter(setup: Setup) -> Adapter[Any]:
-    check_config(config := setup.checkpoint.config)
+    check_config(config := setup.checkpoint.config, setup.quantization)
     module, _, name = _ADAPTERS[config["model_type"]].rpartition(".")
     adapter: Adapter[Any] = getattr(import_module(f"{__name__}.{module}"), name)(setup)
     return adapter

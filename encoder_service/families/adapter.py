@@ -32,6 +32,7 @@ class Setup:
     ops: Ops
     max_image_pixels: int
     device: torch.device = _CPU  # the one that `ops` computes on
+    quantization: str | None = None
     processors: dict[str, type[msgspec.Struct]] = field(default_factory=dict)
     weights: TowerHash = field(default_factory=TowerHash)
 
@@ -40,7 +41,9 @@ class Setup:
         return configs.read_processor(self.checkpoint, part, record)
 
     def load(self, module: nn.Module, *prefixes: str) -> None:
-        tower.load_weights(module, self.checkpoint, self.dtype, prefixes, self.weights)
+        tower.load_weights(
+            module, self.checkpoint, self.dtype, self.quantization, prefixes, self.weights
+        )
 
 
 class Adapter(ABC, Generic[Input]):

@@ -11,6 +11,7 @@ result; all else that it computes goes through `each_alone`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from encoder_service.tower.attention import Lengths
 from encoder_service.tower.layers import LAYERS, Rotary
 from encoder_service.tower.modules import LEAVES, Buffers
 from shared.model.checkpoint import Checkpoint
+from shared.model.quantization.matrix import quantize
 from shared.model.quantization.stored import StoredWeights
 from shared.model.tower_hash import TowerHash
 from shared.ops import Ops, Weight
@@ -39,13 +41,16 @@ def load_weights(
     module: nn.Module,
     checkpoint: Checkpoint,
     dtype: torch.dtype,
+    quantization: str | None,
     prefixes: tuple[str, ...],
     hashed: TowerHash,
 ) -> None:
     """Fill a module that was built on the meta device, and add its weights to `hashed`.
 
     Its weights lie under the first of `prefixes` that the checkpoint uses, with or without the
-    "model." that transformers 5 puts in front. Quantised ones are widened.
+    "model." that transformers 5 puts in front. Quantised ones are widened. With `quantization`, a
+    linear layer's `weight` becomes `Quantized` as soon as it is read, and the layer cannot run
+    until `swap_in_kernels` has replaced it.
     """
     prefixes = tuple(lead + prefix for prefix in prefixes for lead in ("model.", ""))
     source = StoredWeights(checkpoint)
@@ -58,6 +63,11 @@ def load_weights(
             f"The checkpoint has a weight, '{min(left_over)}', that its config does not "
             "call for; check that the two belong together."
         )
+    linear: dict[str, Any] = {
+        f"{path}.weight".lstrip("."): layer
+        for path, layer in module.named_modules()
+        if type(layer) is nn.Linear
+    }
     weights = {}
     for name, blank in wanted.items():
         weight = source.floats(prefix + name)
@@ -69,6 +79,9 @@ def load_weights(
             )
         weights[name] = weight.to(dtype)
         hashed.add(prefix + name, weights[name])
+        if quantization and name in linear:
+            del linear[name].weight  # a parameter can only be a tensor
+            linear[name].weight = quantize(weights.pop(name))
     module.load_state_dict(weights, assign=True)
     for name, blank in derived.items():
         if name.endswith("position_ids"):

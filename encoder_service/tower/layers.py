@@ -11,6 +11,7 @@ from encoder_service.tower.attention import Lengths, PackedAttention
 from encoder_service.tower.modules import Buffers, Norm, as_rows
 from encoder_service.tower.sandwich_layer import NORMS, SandwichLayer
 from shared.model.activations import BY_CONFIG_NAME
+from shared.model.quantization.matrix import concatenate
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
 
@@ -43,10 +44,8 @@ class _Layer(nn.Module):
         self.attention_norm, self.mlp_norm = (Norm(norm, ops) for norm in norms)
         self.qk_norms = nn.ModuleList(Norm(norm, ops) for norm in qk_norms)
         self.scales = nn.ParameterList(scales)
-        biases: list[Tensor] = [
-            p.weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in qkv
-        ]
-        self._qkv = ops.pack(torch.cat([p.weight for p in qkv]), torch.cat(biases))
+        biases = [torch.zeros(p.out_features) if p.bias is None else p.bias.float() for p in qkv]
+        self._qkv = ops.pack(concatenate([p.weight for p in qkv]), torch.cat(biases))
         self._out = ops.pack(out.weight, out.bias)
         *gates, up, down = mlp
         if gates:

@@ -36,7 +36,8 @@ class Linear(nn.Module):
     def __init__(self, layer: Any, ops: Ops) -> None:
         super().__init__()
         self._ops, self._own = ops, Buffers()
-        self._packed = ops.pack(layer.weight.flatten(1), layer.bias)
+        matrix = layer.weight if isinstance(layer, nn.Linear) else layer.weight.flatten(1)
+        self._packed = ops.pack(matrix, layer.bias)
         # Towers convert their input to the dtype and device of this.
         self.weight = torch.empty(0, dtype=torch.float32, device=ops.device)
 

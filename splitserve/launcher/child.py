@@ -56,10 +56,9 @@ def _carry_out(order: AnyOrder, line: socket.socket) -> None:
     tempfile.tempdir = order.folder  # so that a service's files go even if it is killed
     match order:
         case messages.FetchModel(settings=settings):
-            from decoder_service.models.description import check_config, describe_model
-            from shared.model.checkpoint import Checkpoint
+            from decoder_service.models.description import describe_model, open_checkpoint
 
-            checkpoint = Checkpoint.resolve(settings.model, settings.revision, check_config)
+            checkpoint = open_checkpoint(settings)
             messages.send(line, Fetched(tuple(describe_model(checkpoint).media_kinds)))
         case messages.RunEncoder():
             from encoder_service.main import run as run_encoder

@@ -72,6 +72,7 @@ class EncoderInfo(_message.Message):
     OPTIONS_ERROR_FIELD_NUMBER: _builtins.int
     DRAWS_PAGES_FIELD_NUMBER: _builtins.int
     TOWER_DIGEST_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Covers all that the rows' bits depend on. All encoders of one decoder must have the same."""
     model_digest: _builtins.str
@@ -96,6 +97,8 @@ class EncoderInfo(_message.Message):
     """Whether it has DrawPages, which release 0.1.0 does not."""
     tower_digest: _builtins.str
     """A hash of the tower, the projector and the processor alone. Empty for release 0.1.0."""
+    quantization: _builtins.str
+    """Its --quantization: "int8", or empty if it uses the weights as the checkpoint has them."""
     def __init__(
         self,
         *,
@@ -111,10 +114,11 @@ class EncoderInfo(_message.Message):
         options_error: _builtins.str = ...,
         draws_pages: _builtins.bool = ...,
         tower_digest: _builtins.str = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "draws_pages", b"draws_pages", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "tower_digest", b"tower_digest", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_pieces", b"backlog_pieces", "draws_pages", b"draws_pages", "dtype", b"dtype", "fingerprint", b"fingerprint", "model_digest", b"model_digest", "options_error", b"options_error", "pid", b"pid", "quantization", b"quantization", "sleep_level", b"sleep_level", "stalled_ms", b"stalled_ms", "tower_digest", b"tower_digest", "users", b"users", "wake_failure", b"wake_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

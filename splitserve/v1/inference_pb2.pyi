@@ -997,7 +997,9 @@ class ModelInfo(_message.Message):
     checkpoint_digest: _builtins.str
     """A hash of the weights and their configuration alone, which an upgrade does not change."""
     quantization: _builtins.str
-    """How the weights are quantised, such as "fp8" or "awq". Empty if they are not."""
+    """How the weights are quantised: "int8" under --quantization, or the checkpoint's own method,
+    such as "fp8" or "awq". Empty if they are not.
+    """
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that the server answers to."""

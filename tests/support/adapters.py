@@ -11,8 +11,9 @@ from splitserve.settings import EncoderSettings
 from tests.support.families import seeded_checkpoint
 
 
-def load_encoder(folder, dtype="float32", device="cpu"):
-    return EncoderModel.load(Checkpoint(folder), EncoderSettings(dtype=dtype, device=device))
+def load_encoder(folder, dtype="float32", device="cpu", quantization=None):
+    settings = EncoderSettings(dtype=dtype, device=device, quantization=quantization)
+    return EncoderModel.load(Checkpoint(folder), settings)
 
 
 @functools.cache

@@ -23,8 +23,8 @@ async def both_services(family, resaved=False, folder=None, **settings):
     settings = {"executor": "inproc", "kv_cache_tokens": 8192} | settings
     async with AsyncExitStack() as stack:
         if FAMILIES[family]:
-            placement = {key: settings[key] for key in ("device", "dtype") if key in settings}
-            model = load_encoder(folder, **placement)
+            of_both = settings.keys() & {"device", "dtype", "quantization"}
+            model = load_encoder(folder, **{key: settings[key] for key in of_both})
             settings["encoder"] = (await stack.enter_async_context(encoder(model)),)
         yield await stack.enter_async_context(running_engine(folder, **settings))
 

@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 
 def drawing(seed, size=(96, 64)):
@@ -12,6 +12,17 @@ def drawing(seed, size=(96, 64)):
     patches = Image.fromarray(random.integers(0, 224, (5, 5, 3), dtype=np.uint8))
     base = np.asarray(patches.resize(size, Image.Resampling.NEAREST))
     return Image.fromarray(base + random.integers(0, 32, base.shape, dtype=np.uint8))
+
+
+def receipt(prices):
+    """The bytes of a picture of a till receipt, with a line for each item and its price."""
+    image, font = Image.new("RGB", (512, 512), "white"), ImageFont.load_default(36)
+    draw = ImageDraw.Draw(image)
+    draw.text((256, 40), "CORNER CAFE", "black", font, anchor="mt")
+    for line, (item, price) in enumerate(prices.items()):
+        draw.text((50, 140 + 70 * line), item, "black", font)
+        draw.text((462, 140 + 70 * line), f"${price}", "black", font, anchor="ra")
+    return saved(image)
 
 
 def saved(image, format="PNG", **options):

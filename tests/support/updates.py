@@ -74,8 +74,8 @@ def edit_json(file, change):
     file.write_text(json.dumps(content))
 
 
-def load_tower(folder, dtype="float32"):
-    settings = EncoderSettings(model=str(folder), dtype=dtype, device="cpu")
+def load_tower(folder, dtype="float32", **flags):
+    settings = EncoderSettings(model=str(folder), dtype=dtype, device="cpu", **flags)
     return EncoderModel.load(Checkpoint(folder), settings)
 
 
@@ -92,7 +92,9 @@ async def engine_at(folder, *addresses, **flags):
 async def whole_server(folder, dtype="float32", media=True, **flags):
     """An engine, and with `media` its encoder."""
     async with AsyncExitStack() as stack:
-        towers = [load_tower(folder, dtype)] if media else []
+        towers = (
+            [load_tower(folder, dtype, quantization=flags.get("quantization"))] if media else []
+        )
         addresses = [await stack.enter_async_context(encoder(tower)) for tower in towers]
         yield await stack.enter_async_context(engine_at(folder, *addresses, dtype=dtype, **flags))
 

@@ -115,19 +115,21 @@ class Experts(Sublayer):
         self._spec, self._experts = spec, spec.experts
         self._columns = shard.columns(spec.experts.size)
 
-        def matrices(name: str) -> "Sequence[Matrix]":
-            """Each expert's [out, in]."""
-            if not names.stacked:
-                return [reader.matrices(name.format(i))[0] for i in range(self._experts.count)]
-            return reader.matrices(name, names.transposed)
+        def matrices(name: str, *parts: slice) -> "list[Sequence[Matrix]]":
+            """For each of `parts`, those rows of each expert's [out, in]."""
+            one_by_one = (reader.matrices(name.format(i))[0] for i in range(self._experts.count))
+            experts = reader.matrices(name, names.transposed) if names.stacked else one_by_one
+            cut = [[reader.served(expert[rows]) for rows in parts] for expert in experts]
+            return list(zip(*cut, strict=True))
 
-        own, gates = self._columns.own, matrices(names.gate)
-        fused = names.gate == names.up
-        ups = [both[self._experts.size :] for both in gates] if fused else matrices(names.up)
-        self._gate_up = ops.pack_experts([gate[own] for gate in gates], [up[own] for up in ups])
+        own, size = self._columns.own, self._experts.size
+        if names.gate == names.up:
+            gates, ups = matrices(names.gate, own, slice(size + own.start, size + own.stop))
+        else:
+            [gates], [ups] = matrices(names.gate, own), matrices(names.up, own)
+        self._gate_up = ops.pack_experts(gates, ups)
         del gates, ups  # or they would come on top of the next
-        own = shard.columns(spec.hidden_size).own
-        self._down = ops.pack_experts([down[own] for down in matrices(names.down)])
+        self._down = ops.pack_experts(*matrices(names.down, shard.columns(spec.hidden_size).own))
         self._router = ops.pack(reader.tensor(names.router))
         self._scales = reader.floats((names.scales, slice(None))) if names.scales else None
         self._shared = DenseMLP(reader) if spec.experts.shared else None

@@ -7,6 +7,7 @@
 It keeps no KV. Its state is the convolution's last inputs, and a matrix for each value head.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -107,15 +108,15 @@ class GatedDelta(Sublayer):
 
         qkv = ((_QKV, part) for part in channels)
         self._qkvz = ops.pack(*reader.linear(*qkv, (_Z, self._columns.own)))
-        # A product of their own, since quantised checkpoints leave these two as they are.
-        self._gates = ops.pack(*reader.linear((_B, heads), (_A, heads)))
+        # A product of their own, since they stay floats beside quantised weights.
+        self._gates = ops.pack(*reader.linear((_B, heads), (_A, heads), as_stored=True))
         self._output = ops.pack(*reader.linear((_OUTPUT, shard.columns(spec.hidden_size).own)))
 
         self._conv = reader.floats(*((_CONV, part) for part in channels))[:, 0].T.contiguous()
         self._decay = reader.floats((_LOG_RATE, heads), (_BIAS, heads)).view(2, -1)
         self._norm = reader.floats((_NORM, slice(None)))  # without the other norms' offset
         # With this weight, an RMS norm leaves a head with a length of 1.
-        self._unit_norm = self._norm.new_full((delta.key_dim,), delta.key_dim**-0.5)
+        self._unit_norm = self._norm.new_full((delta.key_dim,), 1 / math.sqrt(delta.key_dim))
         self._key_head_of = reader.indices([head // delta.group - keys.start for head in values])
 
     def tensors(self) -> "Iterator[Tensor]":
@@ -148,7 +149,7 @@ class GatedDelta(Sublayer):
         yield partial(ops.causal_conv, qkvz[:, : -share.v_width], self._conv, inputs, runs)
         yield partial(ops.norm, qk, self._unit_norm, qk, _LENGTH_EPS / key_dim)
         rule = partial(ops.delta_rule, qk, v, gates, self._decay, matrices, runs)
-        yield partial(rule, key_dim**-0.5, self._key_head_of)
+        yield partial(rule, 1 / math.sqrt(key_dim), self._key_head_of)
         yield partial(ops.norm, v, self._norm, own, self._spec.norm_eps)
         yield partial(ops.gate, own, z, "silu")
         yield AllGather(read, self._columns)

@@ -33,6 +33,7 @@ class GraphTrial(Trial, frozen=True):
 
     spec: ModelSpec
     dtype: str
+    quantization: str | None
 
     subject = "steps"
     candidates = ("graphs",)
@@ -60,7 +61,7 @@ class GraphTrial(Trial, frozen=True):
             ),
             per_layer=spec.per_layer and PerLayerSpec(spec.per_layer.width, _VOCABULARY, None, 0),
         )
-        return cls(small, config.dtype)
+        return cls(small, config.dtype, config.settings.quantization)
 
     def prepare(self, device: Device) -> Callable[[str], Form]:
         torch.manual_seed(0)
@@ -69,7 +70,8 @@ class GraphTrial(Trial, frozen=True):
         def seeded(name: str) -> Tensor:
             return torch.randn(shapes[name], device=device.place).mul_(shapes[name][-1] ** -0.5)
 
-        weights = load_weights(seeded, spec, Shard(), getattr(torch, self.dtype), ops)
+        dtype = getattr(torch, self.dtype)
+        weights = load_weights(seeded, spec, Shard(), dtype, ops, self.quantization)
         prompts = torch.randint(_VOCABULARY, (len(_STEPS[0]), _CONTEXT)).tolist()
         options = OptionRegistry(None)
 

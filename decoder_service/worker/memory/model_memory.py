@@ -120,7 +120,8 @@ class ModelMemory:
         if wanted.weights == "device":
             if self._weights is None:
                 source = StoredWeights(Checkpoint(self._config.folder)).read
-                self._weights = load_weights(source, spec, shard, self._dtype, ops)
+                quantization = self._config.settings.quantization
+                self._weights = load_weights(source, spec, shard, self._dtype, ops, quantization)
             elif self._bring_back is not None:
                 self._bring_back()
                 self._bring_back = None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 WORD_TERMS = 8  # rows of codes, and groups, are whole multiples of so many terms
+_BLOCK_WEIGHTS = 1 << 18  # so many are quantised at once, so their float32 copies stay in cache
 
 
 class CodeFormat(NamedTuple):
@@ -51,7 +52,7 @@ class Scaling:
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(part for part in (self.scales, self.zeros, self.order) if part is not None)
 
-    def __getitem__(self, index: int | slice) -> "Scaling":
+    def __getitem__(self, index: int | slice | Tensor) -> "Scaling":
         """Along the first dimension of the scales and zero points."""
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(self, scales=self.scales[index], zeros=zeros)
@@ -59,7 +60,7 @@ class Scaling:
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A matrix [out, in]. Like a tensor, it has a `shape`, and its rows can be sliced."""
+    """A matrix [out, in]. Like a tensor, it has a `shape` and a `dtype`, and rows to index."""
 
     codes: Tensor  # uint8 [out, bytes]; of two codes in a byte, the first is in the low half
     depth: int
@@ -69,7 +70,11 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.depth
 
-    def __getitem__(self, rows: slice) -> "Quantized":
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scaling.dtype
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
         return Quantized(self.codes[rows], self.depth, self.scaling[rows])
 
     def widened(self) -> Tensor:
@@ -102,6 +107,26 @@ def join_codes(codes: Tensor, bits: int) -> Tensor:
     if lacking := -codes.shape[-1] % WORD_TERMS:
         codes = functional.pad(codes, (0, lacking))
     return codes.contiguous() if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def quantize(weight: Tensor) -> Quantized:
+    """To W8A8. A group's largest weight gets the code ±127, and each of the others its nearest.
+
+    Every step is one correctly rounded operation on normal numbers, within one group. So the codes
+    depend neither on the CPU nor on the other rows. A NaN or an infinity stays in the scale.
+    """
+    (columns, depth), size = weight.shape, W8A8.group
+    groups = -(-depth // size)
+    codes = weight.new_empty(columns, groups, size, dtype=torch.uint8)
+    scales = weight.new_empty(columns, groups, 1, dtype=torch.bfloat16)
+    step = max(1, _BLOCK_WEIGHTS // depth)
+    for rows in (slice(first, first + step) for first in range(0, columns, step)):
+        block = weight[rows].to(torch.float32, memory_format=torch.contiguous_format)
+        block = functional.pad(block, (0, -depth % size)).view(-1, groups, size)
+        # Rounded to bfloat16, it is at most 1/257 smaller, which takes no code past 127.
+        scales[rows] = block.abs().amax(2, keepdim=True).clamp_(min=2.0**-100).mul_(1 / 127)
+        codes[rows] = (block / scales[rows].float()).round_().nan_to_num_().add_(128)
+    return Quantized(codes.flatten(1), depth, Scaling(W8A8, weight.dtype, scales.squeeze(2)))
 
 
 def floats(matrix: Matrix) -> Tensor:

@@ -38,6 +38,15 @@ def read_scheme(config: Config) -> Scheme | None:
         ) from error
 
 
+def check_scheme(config: Config, quantization: str | None) -> None:
+    """Refuse a format that is not implemented, and one that `--quantization` would round again."""
+    if (scheme := read_scheme(config)) and quantization:
+        raise StartupError(
+            f"The checkpoint is already quantised, with {scheme.method}; drop --quantization "
+            f"{quantization}, or use the model's unquantised checkpoint."
+        )
+
+
 def _fp8(options: Config) -> Scheme:
     _choice(options, "fmt", ("e4m3", None))
     _choice(options, "expert_dtype", ("fp8", None))

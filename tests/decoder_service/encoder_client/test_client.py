@@ -14,6 +14,7 @@ import pytest
 from decoder_service.encoder_client import BlocksBusyError, Priority, addresses, link, pool
 from encoder_service.work_queue import BatchLimits, Job, WorkQueue
 from splitserve.protocol.errors import InvalidRequestError, StartupError, UnavailableError
+from splitserve.settings import EncoderSettings
 from tests.support.encoders import (
     asynchronous,
     decoder,
@@ -95,6 +96,7 @@ def test_a_malformed_name_stops_the_start(name):
     [
         ({"digest": "other", "tower_digest": "other"}, {}, "other weights"),
         ({"dtype": "bfloat16"}, {}, "--dtype float32"),
+        ({"settings": EncoderSettings(quantization="int8")}, {}, "without --quantization"),
         ({}, {"api_key": ("secret",)}, "--api-key"),
     ],
 )
@@ -104,6 +106,13 @@ async def test_an_unfit_encoder_is_refused_at_the_handshake(change, flags, reaso
     async with encoder(model, **flags) as address, decoder(address) as ours:
         await until(lambda: reason in ours.states()[0])
         assert ours.encoders.fingerprint is None and reason in ours.encoders.not_ready()
+
+
+@asynchronous
+async def test_a_decoder_in_int8_refuses_an_encoder_in_floats():
+    async with encoder() as address, decoder(address, quantization="int8") as ours:
+        await until(lambda: "start it with --quantization int8" in ours.states()[0])
+        assert ours.encoders.fingerprint is None
 
 
 @asynchronous

@@ -82,6 +82,8 @@ def test_the_model_may_be_given_as_a_flag(settings_from):
     ("flags", "settings"),
     [
         ("--dtype half", {"dtype": "float16"}),
+        ("--quantization int8", {"quantization": "int8"}),
+        ("--quantization None", {"quantization": None}),
         ("--dtype float", {"dtype": "float32"}),
         ("--max-model-len 32k", {"max_model_len": 32_000}),
         ("--max-model-len 32K", {"max_model_len": 32_768}),
@@ -134,6 +136,7 @@ def test_sizes(text, size):
         ("--step-timeout=nan", "--step-timeout"),
         ("--region-size=3Q", "such as 512MiB"),
         ("--dtype=fp32", "one of auto, float32"),
+        ("--quantization=awq", "takes only int8, not 'awq'"),
         ("--api-key=", "--api-key is empty"),
         ("--admin-key=é", "--admin-key must be printable"),
         ("--mm-processor-kwargs=[]", "not a JSON object"),

@@ -33,11 +33,12 @@ def cases(family, context):
 
 
 @functools.cache
-def alone(family, context, folder):
+def alone(family, context, folder, **settings):
     """The requests, which each fill most of the context, and their answers."""
 
     async def ask():
-        async with both_services(family, folder=folder, max_model_len=context, **ALONE) as engine:
+        flags = {"max_model_len": context} | ALONE | settings
+        async with both_services(family, folder=folder, **flags) as engine:
             requests = []
             for seed, case in enumerate(cases(family, context)):
                 prompt = (await answer(engine, request_of(case, max_tokens=1))).prompt_token_ids
@@ -68,9 +69,9 @@ def test_answers_in_a_crowd_equal_answers_alone_bit_for_bit(family, placement, c
     assert_exact_in_a_crowd(family, placement, context)
 
 
-def assert_exact_in_a_crowd(family, placement, context, folder=None):
-    requests, expected = alone(family, context, folder)
-    crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement
+def assert_exact_in_a_crowd(family, placement, context, folder=None, **settings):
+    requests, expected = alone(family, context, folder, **settings)
+    crowded = {"max_model_len": context, "max_num_batched_tokens": 7} | placement | settings
     crowded["pp"] = min(placement.get("pp", 1), RECIPES[family].most_stages)
     crowded["kv_cache_tokens"] = least_cache_tokens(family, **crowded)
 
