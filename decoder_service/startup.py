@@ -22,6 +22,7 @@ from decoder_service.preprocess.documents import DocumentProcessor
 from decoder_service.preprocess.input_processor import InputProcessor
 from decoder_service.preprocess.media import MediaProcessor
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
+from decoder_service.scheduler.drafts import DraftLimits
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.telemetry import Observer
 from shared.model.snapshot import TOWER_FILES, Files, only
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CPU_ROWS_AT_FULL_RATE = 32  # a longer step is no faster for each row, and only delays the streams
+GPU_ROWS_AT_FULL_RATE = 128  # an estimate, which only limits drafts
 
 
 @dataclass(frozen=True)
@@ -154,14 +156,25 @@ def _context_that_fits(settings: DecoderSettings, model: ServedModel, pipeline: 
 
 
 def _limits(settings: DecoderSettings, pipeline: Pipeline) -> SchedulerLimits:
+    on_cpu, microbatches = pipeline.workers[0].device == "cpu", min(settings.pp, pipeline.depth)
+    drafts = None
+    if settings.speculate and any(cache.recurrent for cache in pipeline.paging.sliding):
+        log.info("Speculation is off, because a recurrent state cannot drop a rejected draft.")
+    elif settings.speculate:
+        drafts = DraftLimits(
+            tokens=settings.speculate,
+            full_rate_rows=CPU_ROWS_AT_FULL_RATE if on_cpu else GPU_ROWS_AT_FULL_RATE,
+            missed_turn=1 / microbatches if pipeline.depth > 1 else 0.0,
+        )
     return SchedulerLimits(
         step_tokens=settings.max_num_batched_tokens,
         sequences=settings.max_num_seqs,
         kv_pages=pipeline.kv_pages,
         paging=pipeline.paging,
         prefix_cache=settings.prefix_cache,
-        microbatches=min(settings.pp, pipeline.depth),
-        mixed_prefill_tokens=CPU_ROWS_AT_FULL_RATE if pipeline.workers[0].device == "cpu" else None,
+        microbatches=microbatches,
+        mixed_prefill_tokens=CPU_ROWS_AT_FULL_RATE if on_cpu else None,
+        drafts=drafts,
     )
 
 

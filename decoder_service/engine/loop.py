@@ -148,9 +148,11 @@ class StepLoop:
     def _deliver(self, result: StepResult) -> None:
         progress = self.scheduler.complete(result)
         self._observer.returned(result, progress)
-        self.tokens_sampled += len(progress.samples)
+        delivered = 0
         for sequence, sample in progress.samples:
-            if request := self._requests.get(sequence):  # another choice may have failed it
+            # An earlier token of this step may have ended it, or another choice have failed it.
+            if request := self._requests.get(sequence):
+                delivered += 1
                 try:
                     if request.add_sample(sequence, sample):
                         self._finish(sequence)
@@ -158,6 +160,8 @@ class StepLoop:
                         self._pacer.add(sequence, request)
                 except SplitserveError as error:
                     self.fail(request, error)
+        self.tokens_sampled += delivered
+        self._observer.delivered(delivered)
         self._pacer.release()
 
     def _finish(self, sequence: Sequence) -> None:

@@ -46,6 +46,7 @@ class _Choice(Struct):
     parser: AnswerParser | None  # it stands before the detokenizer
     text: str = ""
     tokens: list[int] = []
+    generated: int = 0  # in all its replies; its sequence may be a step's tokens ahead
 
     @classmethod
     def of(cls, sequence: Sequence, options: OutputOptions) -> Self:
@@ -56,6 +57,7 @@ class _Choice(Struct):
 
     def push(self, token: int, data: bytes, may_stop: bool) -> None:
         self.tokens.append(token)
+        self.generated += 1
         if self.parser is None:
             self.text += self.detokenizer.push(data, may_stop=may_stop)
         else:
@@ -127,16 +129,19 @@ class Generation:
         self._wake_reader()
 
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
-        """Takes a sequence's newest token, and returns whether it was the last.
+        """Takes a sequence's next token, and returns whether it was the last.
 
         It waits for `flush`, unless it is the first or the last, or has a score or digests.
         """
         self._check(sample)
-        choice, token, generated = self._choices[sequence], sample.token, len(sequence.output)
+        choice, token = self._choices[sequence], sample.token
+        generated = choice.generated + 1
         may_stop = generated > sequence.sampler.min_tokens
         finish_reason, stop_reason = self._read(choice, token, generated, may_stop)
         if not (generated == 1 or finish_reason or sample.score or sample.digests):
             return False
+        if finish_reason:
+            sequence.truncate(generated)
         reply = replace(
             self._gained(sequence),
             logprobs=(self._logprob(token, sample.score),) if sample.score else (),

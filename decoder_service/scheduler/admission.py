@@ -102,6 +102,20 @@ class Admission:
             self._events.blocked(sequence, WaitReason.REGION)
             index += 1
 
+    def make_room(self, sequence: Sequence, drafts: int) -> int:
+        """Returns for how many of its drafts it has pages. They preempt and delay nobody.
+
+        So it takes pages only while no one waits for any, and leaves some for all to grow into.
+        """
+        wanted, paging = sequence.length + sequence.pending, self._paging
+        end = min(wanted + drafts, sequence.computed + paging.lookahead)
+        contested = self.waiting and self._blocked_on is WaitReason.KV_CACHE
+        if end > sequence.room and not contested:
+            needed = self._new_pages(end, len(sequence.pages), sequence.computed, sequence.room)
+            if self.pages.available() >= needed + len(self.running) * paging.pages_to_keep(1):
+                self._extend(sequence, end)
+        return max(min(end, sequence.room) - wanted, 0)
+
     def release_unused(self, sequence: Sequence) -> None:
         """Lets go of what a sequence no longer needs, now that one of its steps has returned."""
         for item in [item for item, end in sequence.held_items.items() if end <= sequence.computed]:
@@ -140,29 +154,28 @@ class Admission:
         starved = None
         for s in [s for s in self.running if s.room < s.length + s.pending]:
             while s.may_grow():
-                needed = self._new_pages(s, len(s.pages), s.computed, s.room)
+                wanted = s.length + s.pending
+                needed = self._new_pages(wanted, len(s.pages), s.computed, s.room)
                 if (lacking := needed - self.pages.available()) <= 0:
-                    self._extend(s)
+                    self._extend(s, wanted)
                     break
                 if not self._preempt_for(s, {WaitReason.KV_CACHE: lacking}):
                     starved = starved or s
                     break
         return starved
 
-    def _room_for(self, sequence: Sequence, computed: int) -> int:
-        """The position up to which it should have pages of every kind."""
-        end = min(sequence.length + sequence.pending, computed + self._paging.lookahead)
-        return pages_for(end) * PAGE_TOKENS
+    def _room_for(self, wanted: int, computed: int) -> int:
+        """The position up to which a sequence should have pages of every kind."""
+        return pages_for(min(wanted, computed + self._paging.lookahead)) * PAGE_TOKENS
 
-    def _new_pages(self, sequence: Sequence, pages: int, computed: int, room: int) -> int:
+    def _new_pages(self, wanted: int, pages: int, computed: int, room: int) -> int:
         """Full attention takes pages for all its tokens at once, and sliding caches as it goes."""
-        sliding = self._paging.pages_between(room, self._room_for(sequence, computed))
-        return pages_for(sequence.length + sequence.pending) - pages + sliding
+        sliding = self._paging.pages_between(room, self._room_for(wanted, computed))
+        return pages_for(wanted) - pages + sliding
 
-    def _extend(self, sequence: Sequence) -> None:
-        count = pages_for(sequence.length + sequence.pending) - len(sequence.pages)
-        sequence.pages += self.pages.take(count)
-        room = self._room_for(sequence, sequence.computed)
+    def _extend(self, sequence: Sequence, wanted: int) -> None:
+        sequence.pages += self.pages.take(pages_for(wanted) - len(sequence.pages))
+        room = self._room_for(wanted, sequence.computed)
         for table in sequence.sliding:
             count = table.cache.pages_between(sequence.room, room)
             table.pages += self.pages.take(count, table.cache.kind)
@@ -177,7 +190,7 @@ class Admission:
         self, sequence: Sequence, prefix: Prefix, items: dict[bytes, int]
     ) -> dict[WaitReason, int]:
         reused, found = len(prefix.pages) * PAGE_TOKENS, chain(prefix.pages, *prefix.sliding)
-        new_pages = self._new_pages(sequence, len(prefix.pages), reused, reused)
+        new_pages = self._new_pages(sequence.length, len(prefix.pages), reused, reused)
         shortfalls = {
             WaitReason.SLOT: 1 - len(self._free_slots),
             WaitReason.KV_CACHE: new_pages - self.pages.available(besides=found),
@@ -221,7 +234,7 @@ class Admission:
         sequence.runs = deque((r, item) for p, item in needed for r in p.runs if r.end > reused)
         sequence.wait = None
         self._prefills.enter(sequence, prefix, self.pages)
-        self._extend(sequence)  # only now, or it could evict the pages that were found
+        self._extend(sequence, sequence.length)  # only now, or it could evict the pages found
         _delete(self.waiting, sequence)
         insort(self.running, sequence, key=_ORDER)
         self._events.admitted(sequence)

@@ -18,6 +18,7 @@ from decoder_service.plan import (
 )
 from decoder_service.scheduler.admission import Admission
 from decoder_service.scheduler.blocks import BlockPool, Item
+from decoder_service.scheduler.drafts import Drafter, DraftLimits
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.pages import PagePool
 from decoder_service.scheduler.prefixes import SharedPrefills
@@ -47,10 +48,14 @@ class SchedulerLimits(Struct, frozen=True, kw_only=True):
     microbatches: int = 1  # how many consecutive steps share out the running sequences
     # The most prompt tokens in a step that includes decoding requests; at least one per sequence.
     mixed_prefill_tokens: int | None = None
+    drafts: DraftLimits | None = None  # None: no speculation
 
 
 class StepOutput(Struct, frozen=True):
-    """What a step yielded for the sequences that still want it."""
+    """What a step yielded for the sequences that still want it.
+
+    A sequence that had drafts accepted appears once for each token, and has gained them all.
+    """
 
     samples: list[tuple[Sequence, Sample]]
 
@@ -67,6 +72,9 @@ class Scheduler:
         pages, events = PagePool(limits.kv_pages), events or Events()
         self._admission = Admission(
             limits.sequences, pages, limits.paging, blocks, self._prefills, events
+        )
+        self._drafter = limits.drafts and Drafter(
+            limits.drafts, limits.step_tokens, limits.sequences
         )
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
         self._step = 0
@@ -134,9 +142,10 @@ class Scheduler:
             return None
 
         self._step += 1
+        drafts = self._drafter.draft(chosen, admission) if self._drafter else {}
         opens = [_open(sequence) for sequence in chosen if not sequence.opened_length]
         items: dict[Item, None] = {}
-        chunks = [self._chunk(sequence, count, items) for sequence, count in chosen.items()]
+        chunks = [self._chunk(s, count, drafts.get(s, ()), items) for s, count in chosen.items()]
         plan = Plan(
             self._step,
             tuple(admission.closes),
@@ -157,19 +166,23 @@ class Scheduler:
         plan, sequences = self._in_flight.popleft()
         assert result.step == plan.step, f"step {result.step} returned before {plan.step}"
         scores = {scored.slot: scored.scores for scored in result.prompt_scores}
-        samples = iter(result.samples)
+        samples = deque(result.samples)
         progress, publishes = StepOutput([]), self._limits.prefix_cache
         for sequence, chunk in zip(sequences, plan.chunks, strict=True):
             sequence.in_flight -= 1
             sequence.pending -= chunk.samples
-            sample = next(samples) if chunk.samples else None
+            drawn = [samples.popleft()] if chunk.samples else []
+            while chunk.drafts and samples and samples[0].slot == chunk.slot:
+                drawn.append(samples.popleft())
             if sequence.sheet is not None:
                 sequence.sheet.add(scores.get(chunk.slot, ()))
             if not sequence.finished:
                 sequence.computed = chunk.start + chunk.count
-                if sample is not None:
+                if chunk.drafts:  # the KV of rejected ones is never published, and is overwritten
+                    sequence.planned = sequence.computed = chunk.start + len(drawn)
+                for sample in drawn:
                     sequence.append(sample.token)
-                    sequence.crashes = 0
+                    sequence.crashes, sequence.forced = 0, sample.forced
                     progress.samples.append((sequence, sample))
                 # Asked here too, since a call for each sequence would cost more than the work.
                 if publishes and sequence.pages_published < sequence.computed // PAGE_TOKENS:
@@ -222,10 +235,12 @@ class Scheduler:
                 shares[follower] = count
                 spare -= count
 
-    def _chunk(self, sequence: Sequence, count: int, items: dict[Item, None]) -> Chunk:
+    def _chunk(
+        self, sequence: Sequence, count: int, drafts: tuple[int, ...], items: dict[Item, None]
+    ) -> Chunk:
         start, known = sequence.planned, sequence.length
-        end = start + count
-        samples = end == known + sequence.pending
+        samples = start + count == known + sequence.pending
+        end = start + count + len(drafts)
         token = sequence.output[start - known] if sequence.opened_length <= start < known else None
 
         new_pages: tuple[int, ...] = ()
@@ -245,7 +260,17 @@ class Scheduler:
         sequence.pending += samples
         sequence.in_flight += 1
         sequence.last_step = self._step
-        return Chunk(sequence.slot, start, count, samples, token, new_pages, tuple(rows), sliding)
+        return Chunk(
+            sequence.slot,
+            start,
+            end - start,
+            samples,
+            token,
+            new_pages,
+            tuple(rows),
+            sliding,
+            drafts,
+        )
 
     def _publish(self, sequence: Sequence) -> None:
         while (index := sequence.pages_published) < sequence.computed // PAGE_TOKENS:

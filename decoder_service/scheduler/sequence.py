@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from decoder_service.plan import EmbeddingRows, SamplerSpec
 from decoder_service.scheduler.blocks import Item
+from decoder_service.scheduler.ngrams import NgramIndex
 from decoder_service.scheduler.scores import ScoreSheet
 from decoder_service.scheduler.sliding import SlidingTable
 from shared.model.paging import PAGE_TOKENS
@@ -60,7 +61,8 @@ class Sequence:
         0 ........ computed ....... planned ........ length + pending
           in KV          in flight         wanted
 
-    A prefix hit starts the first two above zero, and a preemption sets them back.
+    A prefix hit starts the first two above zero, and a preemption sets them back. Drafts take
+    `planned` past what is wanted, so nothing more is planned until they return.
     """
 
     prompt: tuple[int, ...]  # a request's choices share it
@@ -102,6 +104,8 @@ class Sequence:
     opened_length: int = 0  # the tokens that `Open` gave the ranks; 0 before its first chunk
     pages_sent: int = 0
     pages_published: int = 0
+    forced: tuple[int, ...] = ()  # by its grammar, after its last token
+    ngrams: NgramIndex | None = None  # from the first step that has room for its drafts
     _later_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -129,6 +133,11 @@ class Sequence:
         self.output.append(token)
         self.length += 1
 
+    def truncate(self, generated: int) -> None:
+        """For one that ends among the tokens of a single step: drops those after its last."""
+        self.length = self.given_length + generated
+        del self.output[self.length - self.prompt_length :]
+
     def token_ids(self, start: int, end: int) -> tuple[int, ...]:
         if end <= (split := self.prompt_length):
             return self.prompt[start:end]
@@ -141,7 +150,7 @@ class Sequence:
         for table in self.sliding:
             table.start(0)
         self.runs.clear()
-        self.leader = None
+        self.leader = self.ngrams = None
         self.releasing = False
         self.room = self.computed = self.planned = self.pending = self.in_flight = 0
         self.opened_length = self.pages_sent = self.pages_published = 0
@@ -151,7 +160,7 @@ class Sequence:
     def computable(self) -> int:
         """How many positions could be planned now."""
         wanted = self.length + self.pending
-        if self.releasing or self.leader or wanted >= self.max_length:
+        if self.releasing or self.leader or not self.planned < wanted < self.max_length:
             return 0
         if not self.runs and wanted <= self.room:  # as for nearly every stream, at half the cost
             return wanted - self.planned

@@ -93,7 +93,6 @@ class Observer(Events):
         return replace(plan, timed=True) if timed else plan
 
     def returned(self, result: StepResult, progress: StepOutput) -> None:
-        self._generated += len(progress.samples)
         self._steps.returned(result.step, progress.samples)
         if not self._prefilling:
             return
@@ -106,6 +105,10 @@ class Observer(Events):
                 self._instruments.count_first_token(
                     answered, sequence.prompt_length, sequence.cached_tokens
                 )
+
+    def delivered(self, tokens: int) -> None:
+        """Those of a step's samples that became part of an answer."""
+        self._generated += tokens
 
     # From the scheduler.
 

@@ -22,6 +22,8 @@ class Pace:
     steps: int = 0  # that gave it a token
     longest_gap_s: float = 0.0
     other_prompt_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class StepMeter:
@@ -34,6 +36,15 @@ class StepMeter:
         )
         self._gap = metrics.tally(
             "splitserve_inter_token_latency_seconds", "From a choice's token to its next.", _SECONDS
+        )
+        self._drafts = metrics.counter(
+            "splitserve_spec_decode_num_drafts_total", "Times that a choice had drafts in a step."
+        )
+        self._drafted = metrics.counter(
+            "splitserve_spec_decode_num_draft_tokens_total", "Draft tokens that were checked."
+        )
+        self._accepted = metrics.counter(
+            "splitserve_spec_decode_num_accepted_tokens_total", "Draft tokens that were right."
         )
         self._in_flight: deque[tuple[Plan, float]] = deque()  # with when each was sent
         self._returned_at = 0.0
@@ -69,11 +80,28 @@ class StepMeter:
         sampled = dict.fromkeys([sequence for sequence, _ in samples], now)
         if self._followed:
             self._note_paces(plan, sampled, now)
+        if drafted := {chunk.slot: len(chunk.drafts) for chunk in plan.chunks if chunk.drafts}:
+            self._count_drafts(drafted, samples)
         # Most streams had their last token in the same step, so there are few distinct gaps.
         for then, streams in Counter(map(self._sampled_at.get, sampled)).items():
             if then is not None:
                 self._gap.add(now - then, streams)
         self._sampled_at.update(sampled)
+
+    def _count_drafts(
+        self, drafted: dict[int, int], samples: list[tuple[Sequence, Sample]]
+    ) -> None:
+        """`drafted` is by slot. The drafts of a sequence that had ended do not count."""
+        gained = Counter((s, sample.slot) for s, sample in samples if sample.slot in drafted)
+        for (sequence, slot), tokens in gained.items():
+            if pace := self._followed.get(sequence):
+                pace.draft_tokens += drafted[slot]
+                pace.accepted_tokens += tokens - 1
+        accepted = gained.total() - len(gained)
+        self._drafts.inc(len(gained))
+        self._drafted.inc(sum(drafted[slot] for _, slot in gained))
+        self._accepted.inc(accepted)
+        self._gap.add(0.0, accepted)
 
     def _note_paces(self, plan: Plan, sampled: dict[Sequence, float], now: float) -> None:
         """A prompt also delays the streams that are not in its step, as under --pp."""

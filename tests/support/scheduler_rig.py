@@ -11,6 +11,7 @@ from tests.support.simulation import BLOCK_ROWS, ROW_TOKEN, FakeRanks, FakeRegio
 class Rig:
     def __init__(self, *, blocks=8, step_tokens=64, sequences=8, kv_pages=32, **limits):
         self.rows = 0  # that have been computed
+        self.drafts = 0  # among them
         self.region = FakeRegion()
         self.blocks = BlockPool(blocks, BLOCK_ROWS, self.region)
         limits = SchedulerLimits(
@@ -43,6 +44,7 @@ class Rig:
             self.blocks.landed(item, rows or item.rows)
 
     def complete(self, plan):
+        self.drafts += sum(len(chunk.drafts) for chunk in plan.chunks)
         self.rows += sum(chunk.count for chunk in plan.chunks)
         progress = self.scheduler.complete(self.ranks.run(plan))
         for sequence, _ in progress.samples:

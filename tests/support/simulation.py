@@ -3,6 +3,7 @@
 The model is a hash: a position's KV is a hash of its input and of all the KV before it, read
 through the page table. So a wrong, stale or shared page changes the tokens that follow. Windows
 and states hold copies of it, in the same memory, and are checked whenever they are read.
+Some sequences mostly repeat themselves, and some get hints as from a grammar, so both are drafted.
 """
 
 import random
@@ -14,6 +15,7 @@ from msgspec.structs import astuple, replace
 
 from decoder_service.plan import PromptScores, Sample, SamplerSpec, Score, StepResult
 from decoder_service.scheduler.blocks import BlockPool
+from decoder_service.scheduler.drafts import DraftLimits
 from decoder_service.scheduler.events import Events
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import PlaceholderRange, Placement, Sequence
@@ -24,10 +26,22 @@ RUN_ROWS = 7
 ROW_TOKEN = 0
 END_TOKEN = 1
 VOCABULARY = 40
+REPEATS, HINTED = 1, 2  # seeds
 
 
 def next_token(kv, sampler):
-    return 1 + hash((*kv, sampler.seed, sampler.choice)) % VOCABULARY
+    drawn = hash((*kv, sampler.seed, sampler.choice))
+    return 2 if sampler.seed == REPEATS and drawn % 11 else 1 + drawn % VOCABULARY
+
+
+def hints(kv, token, sampler):
+    """The tokens after `token`, as a grammar would force them, except that some are wrong."""
+    kv, forced = list(kv), []
+    for _ in range(kv[-1] % 7 if sampler.seed == HINTED else 0):
+        kv.append(hash((*kv, token)))
+        token = next_token(kv, sampler)
+        forced.append(token + (kv[-1] % 9 == 0))
+    return tuple(forced)
 
 
 def scores_of(kv, tokens, positions, sampler):
@@ -129,10 +143,19 @@ class FakeRanks:
                 found = scores_of(kv, slot.tokens, scored, slot.sampler)
                 scores.append(PromptScores(chunk.slot, first, tuple(found)))
             if chunk.samples:
-                slot.tokens.append(next_token(kv, slot.sampler))
-                samples.append(Sample(chunk.slot, slot.tokens[-1]))
+                samples += self.draw(chunk, kv)
         self.kv |= states  # a kernel's runs go side by side, so none sees another's
         return StepResult(plan.step, tuple(samples), tuple(scores))
+
+    def draw(self, chunk, kv):
+        slot, drawn = self.slots[chunk.slot], []
+        for draft in (*chunk.drafts, None):
+            seen = kv[: len(slot.tokens)]
+            slot.tokens.append(token := next_token(seen, slot.sampler))
+            if token != draft:
+                break
+            drawn.append(Sample(chunk.slot, token))
+        return [*drawn, Sample(chunk.slot, token, forced=hints(seen, token, slot.sampler))]
 
     def compute(self, chunk):
         """Returns the KV up to the chunk's end."""
@@ -141,10 +164,14 @@ class FakeRanks:
         end = chunk.start + chunk.count
         for first, last in slot.spans:
             assert not (first < chunk.start < last or first < end < last), "a span was cut"
-        assert chunk.samples == (end == len(slot.tokens))
+        tokens = [*slot.tokens, *chunk.drafts]
+        assert chunk.samples == (end == len(tokens))
+        if chunk.drafts:
+            assert slot.opened <= chunk.start == len(slot.tokens) - 1
+            assert ROW_TOKEN not in chunk.drafts and min(chunk.drafts) > 0
         assert chunk.start >= slot.opened or chunk.token is None
         assert chunk.token in (None, slot.tokens[chunk.start])
-        inputs = dict(enumerate(slot.tokens[chunk.start : end], chunk.start))
+        inputs = dict(enumerate(tokens[chunk.start : end], chunk.start))
         for rows in chunk.rows:
             for offset in range(rows.count):
                 assert inputs[rows.position + offset] == ROW_TOKEN
@@ -271,6 +298,7 @@ class Simulation:
         self.depth = rng.choice((1, stages + 1, stages + 1))
         step_tokens = rng.choice((1, 3, 16, 64))
         self.paging = paging = random_paging(rng, kinds, self.depth * step_tokens)
+        drafts = DraftLimits(tokens=rng.choice((1, 4, 20)), full_rate_rows=rng.choice((8, 128)))
         self.limits = SchedulerLimits(
             step_tokens=step_tokens,
             sequences=rng.choice((1, 3, 16)),
@@ -279,6 +307,7 @@ class Simulation:
             prefix_cache=rng.random() < 0.8,
             microbatches=min(stages, self.depth),
             mixed_prefill_tokens=rng.choice((None, 2, 8)),
+            drafts=drafts if "state" not in kinds and rng.random() < 0.7 else None,
         )
         self.region = FakeRegion()
         self.ranks = FakeRanks(self.region, paging)
@@ -287,12 +316,13 @@ class Simulation:
         self.scheduler = Scheduler(self.limits, pool, SharingCounts(self.seen))
         self.in_flight = deque()
         self.live = []
+        self.delivered = Counter()
 
     def run(self):
         """Returns counts of what happened, for the caller to check that the run was eventful."""
         work = {self.arrive: 6, self.plan: 40, self.complete: 40, self.encode: 10, self.unlock: 1}
         faults = {self.cancel: 0.3, self.fail_encode: 0.3, self.stick_writer: 0.5, self.crash: 0.1}
-        faults[self.strike_leader] = 1
+        faults |= {self.strike_leader: 1, self.strike_drafts: 4}
         # The faults cease after a while, or a lucky one could end a deadlock.
         for event in chain(self.events(work | faults, 1_000), self.events(work, 50_000)):
             event()
@@ -327,18 +357,51 @@ class Simulation:
         if overdraft > 0:
             assert overdraft < RUN_ROWS and any(by_slot[c.slot].whole_runs() for c in plan.chunks)
             self.seen["overdrafts"] += 1
+        self.check_drafts(plan, by_slot)
         self.seen["joins"] += any(s.in_flight for s in followers)
         touched = [(by_slot[c.slot], pages_touched(by_slot[c.slot], c)) for c in plan.chunks]
         self.seen["slides"] += any(table.first for s in by_slot.values() for table in s.sliding)
         self.in_flight.append((plan, touched))
         return True
 
+    def check_drafts(self, plan, by_slot):
+        out = {c.slot for earlier, _ in self.in_flight for c in earlier.chunks if c.drafts}
+        assert out.isdisjoint(c.slot for c in plan.chunks), "planned with drafts in flight"
+        for chunk in (chunk for chunk in plan.chunks if chunk.drafts):
+            limits, sequence = self.limits, by_slot[chunk.slot]
+            assert len(chunk.drafts) <= limits.drafts.tokens
+            assert chunk.start + chunk.count < sequence.max_length
+            assert sum(c.count for c in plan.chunks) <= limits.step_tokens
+            drawn = sum(c.samples + len(c.drafts) for c in plan.chunks)
+            assert drawn <= limits.sequences + limits.drafts.tokens
+            self.seen["drafts past a token in flight"] += chunk.token is None
+            self.seen["drafts in a window"] += any(table.first for table in sequence.sliding)
+            self.seen["drafts after a prefix hit"] += bool(sequence.cached_tokens)
+
+    def count_drafts(self, plan, touched, result):
+        drawn = Counter(sample.slot for sample in result.samples)
+        for chunk, (sequence, _) in zip(plan.chunks, touched, strict=True):
+            if chunk.drafts:
+                source = "hints" if sequence.sampler.seed == HINTED else "n-grams"
+                self.seen[f"{source} accepted"] += drawn[chunk.slot] > 1
+                self.seen[f"{source} rejected"] += drawn[chunk.slot] < chunk.count
+                if sequence.releasing:
+                    self.seen["drafts cancelled" if sequence.finished else "drafts preempted"] += 1
+
     def complete(self):
         if not self.in_flight:
             return
-        result = self.ranks.run(self.in_flight.popleft()[0])
+        plan, touched = self.in_flight.popleft()
+        result = self.ranks.run(plan)
+        self.count_drafts(plan, touched, result)
         for sequence, sample in self.scheduler.complete(result).samples:
-            if sample.token == END_TOKEN or sequence.length == sequence.max_length:
+            if sequence.finished:
+                self.seen["tokens after a stop"] += 1
+                continue
+            self.delivered[sequence] += 1
+            length = sequence.given_length + self.delivered[sequence]
+            if sample.token == END_TOKEN or length == sequence.max_length:
+                sequence.truncate(self.delivered[sequence])
                 assert outcome(sequence) == alone(sequence)
                 self.seen["prefix hits"] += bool(sequence.cached_tokens)
                 self.end(sequence, "answers")
@@ -375,10 +438,17 @@ class Simulation:
     def strike_leader(self):
         """Chance alone seldom cancels or preempts one while others wait for it."""
         if leaders := [s.leader for s in self.live if s.leader and not s.leader.finished]:
-            if self.rng.random() < 0.5:
-                self.end(self.rng.choice(leaders), "cancels")
-            else:
-                self.scheduler._admission.preempt(self.rng.choice(leaders))
+            self.strike(self.rng.choice(leaders))
+
+    def strike_drafts(self):
+        if drafting := [s for s in self.live if s.planned > s.length + s.pending]:
+            self.strike(self.rng.choice(drafting))
+
+    def strike(self, sequence):
+        if self.rng.random() < 0.5:
+            self.end(sequence, "cancels")
+        else:
+            self.scheduler._admission.preempt(sequence)
 
     def crash(self):
         for sequence in self.scheduler.reset():
@@ -405,7 +475,9 @@ class Simulation:
         assert all(pages.held_by_kind[kind] == len(own) for kind, own in by_kind.items())
         assert pages.held == sum(map(len, by_kind.values())), "a page serves two kinds"
         for s in running if self.paging.sliding else ():
-            most = self.paging.pages_to_run(s.max_length if s.finished else s.length + s.pending)
+            drafts = self.limits.drafts.tokens if self.limits.drafts else 0
+            reach = s.max_length if s.finished else s.length + s.pending + drafts
+            most = self.paging.pages_to_run(min(reach, s.max_length))
             assert len(held_pages(s)) <= most, "more pages than the budget counts on"
         assert blocks.free + blocks.cached + blocks.held + blocks.quarantined == blocks.total
         assert blocks.held == len(

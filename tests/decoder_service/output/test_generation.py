@@ -11,7 +11,7 @@ from splitserve import OverloadedError, UnavailableError, join_replies
 BYTES = SimpleNamespace(control_ids=frozenset(), token_bytes=lambda token: bytes([token]))
 
 
-def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=None):
+def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=None, a_step=1):
     """A generation that has been given the bytes of `text` as its tokens."""
     sequence = Sequence((0,), max_length=1 + max_tokens)
     options = OutputOptions(
@@ -25,7 +25,8 @@ def generate(text, flush_every, *, max_tokens=99, max_unread=99, stop=(), score=
     )
     generation = Generation([sequence], [], options, BYTES, max_unread)
     for count, token in enumerate(text.encode(), 1):
-        sequence.append(token)
+        for drawn in text.encode()[count - 1 :][:a_step] if count > sequence.generated else ():
+            sequence.append(drawn)
         if generation.add_sample(sequence, Sample(0, token, score)):
             break
         if count % flush_every == 0:
@@ -43,6 +44,16 @@ def test_merged_replies_add_up_to_the_single_ones(ending):
     assert {len(reply.token_ids) for reply in single} == {1}
     assert [len(reply.token_ids) for reply in merged[:3]] == [1, 2, 3]
     assert join_replies(merged) == join_replies(single)
+
+
+@pytest.mark.parametrize("score", [None, Score(-1.0, 1, ())])
+@pytest.mark.parametrize("ending", [{"max_tokens": 9}, {"stop": ("two",)}])
+def test_an_answer_may_end_among_the_tokens_of_one_step(ending, score):
+    single, several = (
+        read(generate("né 日 two three", 1, a_step=count, score=score, **ending))
+        for count in (1, 7)
+    )
+    assert several == single and several[-1].usage.completion_tokens % 7
 
 
 def test_tokens_with_scores_are_never_merged():

@@ -12,11 +12,19 @@ EVENTS = [
     "answers",
     "cancels",
     "crashes",
+    "drafts after a prefix hit",
+    "drafts cancelled",
+    "drafts past a token in flight",
+    "drafts preempted",
     "failed encodes",
     "followers",
+    "hints accepted",
+    "hints rejected",
     "joins",
     "leaders cancelled",
     "leaders preempted",
+    "n-grams accepted",
+    "n-grams rejected",
     "overdrafts",
     "preemptions",
     "prefix hits",
@@ -24,6 +32,7 @@ EVENTS = [
     "scores from a cache",
     "scores from a leader",
     "shared items",
+    "tokens after a stop",
 ]
 
 
@@ -52,6 +61,7 @@ def test_every_sequence_ends_with_the_answer_it_has_alone(seeds):
     ("kinds", "seeds"),
     [
         ("window state", range(20)),
+        ("window", range(500, 515)),
         *(pytest.param(kinds, range(40), marks=pytest.mark.ci) for kinds in ("window", "state")),
         *(
             pytest.param(kinds, range(40, 500), marks=pytest.mark.long)
@@ -64,6 +74,13 @@ def test_so_it_does_with_windows_and_saved_states(seeds, kinds):
     seen = simulate(seeds, *kinds.split())
     events = "answers", "crashes", "followers", "preemptions", "prefix hits", "slides"
     assert all(seen[event] >= 5 for event in events), seen
+    assert (seen["drafts in a window"] >= 5) == (kinds == "window"), seen
+
+
+def test_the_simulation_catches_drafts_without_their_pages(monkeypatch):
+    monkeypatch.setattr(Admission, "make_room", lambda self, sequence, drafts: drafts)
+    with pytest.raises(IndexError):
+        simulate(range(20))
 
 
 @pytest.mark.parametrize("kind", ["window", "state"])
@@ -92,7 +109,7 @@ def test_the_simulation_catches_pages_that_never_slide_out(monkeypatch, kind):
 @pytest.mark.parametrize("kind", ["window", "state"])
 def test_the_simulation_catches_a_hit_without_the_units_before_it(monkeypatch, kind):
     monkeypatch.setattr(SlidingTable, "longest_hit", lambda self, pool, keys, count: count)
-    with pytest.raises((AssertionError, LookupError)):  # it reads stale pages, or has none
+    with pytest.raises((AssertionError, LookupError, ValueError)):  # stale pages, or none
         simulate(range(20), kind)
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
+from decoder_service.plan import Chunk, NewSequence, Plan, Sample, SamplerSpec
 from decoder_service.scheduler.sequence import Sequence
 from decoder_service.telemetry import steps
 from decoder_service.telemetry.steps import Pace, StepMeter
@@ -61,3 +61,22 @@ def test_steps_sent_ahead_lost_or_empty_and_prompts_in_the_steps_between(clock):
     assert list(totals.values()) == [(5, 1 + 2 + 0.5 + 0.5 + 1), (5, 42), (2, 2.5 + 7.5)]
     meter.forget(stream)
     assert not meter._sampled_at and not meter._followed
+
+
+def test_drafts_are_counted_for_the_server_and_for_a_stream(clock):
+    meter = StepMeter(metrics := Metrics("tiny"))
+    lucky, unlucky = Sequence((0,), 99), Sequence((0,), 99)
+    meter.planned(Plan(1, opens=plan(1, 0, 0, 1, 1).opens, chunks=(Chunk(0, 0, 1, True),)))
+    meter.returned(1, [(lucky, Sample(0, 5))])
+    pace = meter.follow(lucky)
+    chunks = [Chunk(slot, 1, 4, True, drafts=(5, 5, 5)) for slot in range(3)]  # one has ended
+    opens = [NewSequence(slot, (0,), 1, SamplerSpec()) for slot in (1, 2)]
+    meter.planned(Plan(2, opens=tuple(opens), chunks=tuple(chunks)))
+    clock.now = 1.0
+    meter.returned(2, [*[(lucky, Sample(0, 5))] * 3, (unlucky, Sample(1, 6))])
+
+    assert pace == Pace(steps=1, longest_gap_s=1.0, draft_tokens=3, accepted_tokens=2)
+    scrape = Scrape(metrics.render().decode())
+    names = "drafts", "draft_tokens", "accepted_tokens"
+    assert [scrape(f"splitserve_spec_decode_num_{name}_total") for name in names] == [2, 6, 2]
+    assert scrape("splitserve_inter_token_latency_seconds_count") == 3
