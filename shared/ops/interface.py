@@ -8,6 +8,8 @@ What all backends promise:
   to it. Sums are float32.
 - Quantised weights stay so, and a product widens them as it goes. It sums them as it would sum
   float32 weights, or else weights of the dtype, in the order of their codes.
+- With `W8A8` weights, a product quantises each row of its input in the weight's groups, and sums
+  each group in integers. `reference.integer_sums` gives its bits on every CPU.
 - An *operand* is a matrix that only products read. It may be kept in `operand_dtype`, as the `out`
   of `norm`, `attention` or a product.
 - A result's bits depend on its own row alone: not on the other rows, the other columns of a
@@ -23,7 +25,7 @@ import torch
 from torch import Tensor
 
 from shared.model.activations import Activation
-from shared.model.quantization.matrix import Matrix, Quantized, Scaling, alike, floats
+from shared.model.quantization.matrix import W8A8, Matrix, Quantized, Scaling, alike, floats
 from shared.ops.routing import Routing
 from shared.ops.sampling.interface import SamplerOps
 from shared.ops.states import StateCache, StateMetadata
@@ -81,6 +83,15 @@ class AttentionMetadata:
     slots: Tensor  # [rows]: the row of `page_table`
     positions: Tensor  # [rows]: the token's index in its sequence
     last_visible: Tensor  # [rows]: the position itself, or the last of a bidirectional span
+
+
+def _check_whole_groups(matrices: list[Quantized]) -> None:
+    """The kernels for W8A8 read that form without asking."""
+    for matrix in matrices:
+        scaling, filled = matrix.scaling, matrix.depth + -matrix.depth % W8A8.group
+        form = matrix.codes.shape[1], scaling.scales.dtype
+        if form != (filled, torch.bfloat16) or len(scaling.tensors) > 1:
+            raise ValueError("W8A8 weights are whole groups of codes, with only bfloat16 scales.")
 
 
 class Ops(ABC):
@@ -160,6 +171,8 @@ class Ops(ABC):
             return self._lay_out_words([list(map(field, parts)) for parts in quantized], word_bytes)
 
         first, orders = quantized[0][0].scaling, [parts[0].scaling.order for parts in quantized]
+        if first.encoding == W8A8:
+            _check_whole_groups([matrix for parts in quantized for matrix in parts])
         order, in_turn = None, torch.arange(depth, dtype=torch.int32, device="cpu")
         if any(own is not None for own in orders):
             order = torch.stack([in_turn if own is None else own.cpu() for own in orders])

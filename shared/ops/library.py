@@ -5,10 +5,12 @@ import enum
 import hashlib
 import platform
 import struct
+from collections.abc import Collection
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # best first
+EXTENSIONS = ("avx512-vnni", "avx-vnni", "amx-int8", "neon-dot")  # see `csrc/extensions.h`
 
 _CALL_BYTES = 192
 _OUT_OF_MEMORY, _BAD_INDEX = 1, 2
@@ -53,6 +55,7 @@ class Library:
         self.digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         self._run = library.splitserve_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
+        self._use_extensions = library.splitserve_use_extensions
         library.splitserve_backend.restype = ctypes.c_void_p
         found = {name: library.splitserve_backend(name.encode()) for name in INSTRUCTION_SETS}
         self._backends: dict[str, int] = {name: run for name, run in found.items() if run}
@@ -67,6 +70,11 @@ class Library:
     def instruction_sets(self) -> list[str]:
         """Those that this CPU runs, best first."""
         return list(self._backends)
+
+    def use_extensions(self, names: Collection[str] = EXTENSIONS) -> list[str]:
+        """Let this process use only those, and return the ones that its CPU has. At first, all."""
+        used = self._use_extensions(sum(1 << EXTENSIONS.index(name) for name in set(names)))
+        return [name for bit, name in enumerate(EXTENSIONS) if used >> bit & 1]
 
     def run(self, instruction_set: str, calls: bytes, threads: int) -> None:
         """Run encoded calls in order, without the GIL."""

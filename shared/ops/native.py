@@ -22,7 +22,7 @@ from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, 
 _PANEL = 16
 _MAX_HEAD_DIM = 512
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_CODES = {"int4": 1, "int8": 2, "fp8": 3}
+_CODES = {"int4": 1, "int8": 2, "fp8": 3, "w8a8": 4}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4, "sigmoid": 5}
 
 # A tensor stands for its address, and None for NULL.

@@ -123,7 +123,11 @@ static void amx_tasks(const void *argument, struct tasks *tasks) {
     AMX_RELEASE(); // or every switch of threads would save the registers
 }
 
+#include "amx_integer.h"
+
 enum status run_amx(const struct call *call, int threads) {
+    if (call->op == LINEAR && suits_integer_amx(&call->linear))
+        return linear(amx_integer_tasks, &call->linear, threads);
     if (call->op != LINEAR || call->linear.weight.dtype != BF16) return RUN(call, threads);
     return linear(amx_tasks, &call->linear, threads);
 }

@@ -28,7 +28,7 @@ enum op {
     SOFT_CAP,
 };
 enum dtype { F32, BF16, F16, BF16_PAIRS }; // pairs are how AVX-512 BF16 holds bfloat16 weights
-enum codes { UNCODED, INT4, INT8, FP8 };
+enum codes { UNCODED, INT4, INT8, FP8, W8A8 };
 enum activation { IDENTITY, SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID };
 enum drawn { DRAWN, ALL_FORBIDDEN, NOT_FINITE };
 enum status { DONE, OUT_OF_MEMORY, BAD_INDEX };
@@ -67,6 +67,7 @@ struct pack {
 
 // Of a quantised weight, whose dtype is F32 and whose data is [panels][words][PANEL]. A word has
 // consecutive codes of one column, the first lowest: 32 bits of integers, or 16 bits of FP8.
+// W8A8 has its scales in pairs of bfloat16: see integer.h.
 struct scaling {
     i64 kind, group_terms;
     const float *scales;   // [panels][groups][PANEL]

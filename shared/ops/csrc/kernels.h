@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "extensions.h"
 #include "pool.h"
 
 #include "functions.h"
@@ -10,6 +11,7 @@
 #include "rowwise.h"
 #include "linear.h"
 #include "quantized.h"
+#include "integer.h"
 #include "experts.h"
 #include "cache.h"
 #include "attention.h"
@@ -27,6 +29,7 @@ enum status RUN(const struct call *call, int threads) {
     switch ((enum op)call->op) {
     case PACK: return pack(&call->pack, threads);
     case LINEAR:
+        if (call->linear.scaling.kind == W8A8) return linear(integer_tasks, &call->linear, threads);
         return linear(call->linear.scaling.kind ? quantized_tasks : linear_tasks, &call->linear,
                       threads);
     case ROUTE: return route(&call->route, threads);

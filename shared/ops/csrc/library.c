@@ -1,13 +1,19 @@
-// The two functions that Python calls.
+// The functions that Python calls.
 #include <string.h>
 
 #include "calls.h"
+#include "extensions.h"
 #include "pool.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-#if defined(HAVE_AVX512BF16) && !defined(EMULATED)
+#if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+#if defined(HAVE_AVX512BF16) && !defined(EMULATED)
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -39,6 +45,34 @@ EXPORT backend *splitserve_backend(const char *name) {
         return run_avx2;
 #endif
     return strcmp(name, "portable") ? NULL : run_portable;
+}
+
+atomic_uint extensions;
+
+// Each serves only a backend whose registers the system is known to save.
+static unsigned supported_extensions(void) {
+    unsigned found = 0;
+#if defined(EMULATED)
+    found = AVX512_VNNI | AMX_INT8;
+#elif defined(__x86_64__)
+    unsigned eax, ebx, ecx, edx;
+    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return 0;
+    if (ecx & 1 << 11) found |= AVX512_VNNI;
+    if (edx & 1 << 25) found |= AMX_INT8;
+    if (eax && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4) found |= AVX_VNNI;
+#elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found |= NEON_DOT;
+#endif
+    return found;
+}
+
+// Uses those of `wanted` that this CPU has, and returns them.
+EXPORT unsigned splitserve_use_extensions(unsigned wanted) {
+    return extensions = wanted & supported_extensions();
+}
+
+__attribute__((constructor)) static void use_all_extensions(void) {
+    extensions = supported_extensions();
 }
 
 // Runs the calls in order, up to the first that fails.

@@ -58,11 +58,14 @@ static __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
                  widened(a[2 * i]) * widened(b[2 * i]));
 }
 
-// AMX, after the pseudocode in Intel's manual. The bytes from 48 on give each register's rows.
+// AMX, after the pseudocode in Intel's manual. The bytes from 48 on give each register's rows,
+// and the pairs from 16 on their length.
 static _Thread_local uint8_t tile_shapes[64];
 static _Thread_local union {
     uint16_t halves[16][32];
     float floats[16][16];
+    int32_t integers[16][16];
+    uint8_t bytes[16][64];
 } tile_registers[8];
 
 static void multiply_tiles(int c, int a, int b) {
@@ -77,6 +80,16 @@ static void multiply_tiles(int c, int a, int b) {
     }
 }
 
+static void dot_tiles(int c, int a, int b) {
+    if (tile_shapes[16 + 2 * a] != 4 * tile_shapes[48 + b]) __builtin_trap();
+    if (tile_shapes[48 + a] != tile_shapes[48 + c]) __builtin_trap();
+    for (int m = 0; m < tile_shapes[48 + c]; m++)
+        for (int n = 0; n < 16; n++)
+            for (int k = 0; k < tile_shapes[16 + 2 * a]; k++)
+                tile_registers[c].integers[m][n] += (int8_t)tile_registers[a].bytes[m][k] *
+                                                    tile_registers[b].bytes[k / 4][4 * n + k % 4];
+}
+
 #define TILE_ROWS_OF(t) for (int m = 0; m < tile_shapes[48 + t]; m++)
 #define AMX_CONFIGURE(shapes) memcpy(tile_shapes, &shapes, 64)
 #define AMX_RELEASE() memset(tile_shapes, 0, 64)
@@ -86,6 +99,7 @@ static void multiply_tiles(int c, int a, int b) {
 #define AMX_STORE(t, to, stride)                                                                   \
     TILE_ROWS_OF(t) memcpy((char *)(to) + m * (stride), tile_registers[t].floats[m], 64)
 #define AMX_MULTIPLY multiply_tiles
+#define AMX_DOTS dot_tiles
 
 #define enable_amx() 1
 #define __builtin_cpu_supports(feature) (strncmp(feature, "avx512", 6) == 0)

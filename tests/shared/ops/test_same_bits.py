@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from encoder_service.tower.attention import PackedAttention
-from shared.model.quantization.matrix import CodeFormat, seeded
+from shared.model.quantization.matrix import W8A8, CodeFormat, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.states import StateMetadata
 from tests.support.devices import DTYPES, INTERPRETED
@@ -37,6 +37,11 @@ def gated_linear(ops, dtype, width):
 def quantized_linear(ops, dtype, width):
     weight = ops.pack(seeded(100, width, CodeFormat("int4", 32, symmetric=False), torch.float32))
     return lambda x, at: into(torch.empty(len(x), 100), lambda out: ops.linear(x, weight, out))
+
+
+def integer_linear(ops, dtype, width):
+    weight = ops.pack(seeded(200, width, W8A8, dtype))
+    return lambda x, at: into(torch.empty(len(x), 200), lambda out: ops.linear(x, weight, out))
 
 
 def experts(ops, dtype, width):
@@ -124,6 +129,7 @@ CASES = [
     ),
     *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, soft_cap, recurrent)),
     (quantized_linear, None),
+    (integer_linear, FULL_AND_HALF[-1]),
 ]
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"), CASES, ids=lambda v: getattr(v, "__name__", str(v))

@@ -1,0 +1,88 @@
+// Sums of products of bytes, in 32-bit lanes. They are exact, so every form gives the same bits.
+//
+// A lane of `codes` is a word: four terms of one column, each its weight plus 128. Inputs are from
+// -127 to 127. Instructions that only some CPUs of a backend have are written in assembly, so that
+// the compiler cannot use them anywhere else.
+#pragma once
+
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+
+enum dots {
+    WIDENED_DOTS, // through 16 bits, on any CPU
+    NATIVE_DOTS,  // four products in one instruction: VNNI, or NEON's dot product
+};
+
+INLINE ints splat_word(const void *p) {
+    int32_t word;
+    memcpy(&word, p, sizeof word);
+    return (ints){0} + word;
+}
+
+#ifdef __aarch64__
+#define DOT_EXTENSION NEON_DOT
+
+enum { CODE_BIAS = 0 }; // which `operand` leaves in a code
+
+// A word of codes meets its inputs in so many steps, each with a word of them.
+INLINE int dot_steps(enum dots dots) { return (void)dots, 1; }
+
+INLINE ints operand(enum dots dots, ints codes, int step) {
+    return (void)dots, (void)step, codes ^ (int32_t)0x80808080;
+}
+
+INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
+    if (dots == NATIVE_DOTS) {
+        __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+                : "+w"(sum)
+                : "w"(weights), "w"(x));
+        return sum;
+    }
+    const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x; // two products fit in 16 bits
+    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+    return (ints)vpadalq_s16((int32x4_t)sum, vpaddq_s16(low, vmull_high_s8(a, b)));
+}
+
+#else
+#if LANES == 16
+#define DOT_EXTENSION AVX512_VNNI
+#elif LANES == 8 && defined(HAVE_AVX512BF16) // a toolchain that knows one knows the other
+#define DOT_EXTENSION AVX_VNNI
+#else
+#define DOT_EXTENSION 0
+#endif
+
+enum { CODE_BIAS = 128 };
+
+// pmaddubsw would saturate. So terms 0 and 2 meet 16-bit inputs, and then terms 1 and 3.
+INLINE int dot_steps(enum dots dots) { return dots == NATIVE_DOTS ? 1 : 2; }
+
+INLINE ints operand(enum dots dots, ints codes, int step) {
+    if (dots == NATIVE_DOTS) return codes;
+    return step ? (ints)((shorts)codes >> 8) : codes & 0x00FF00FF;
+}
+
+INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
+#if defined(EMULATED) || !defined(__x86_64__)
+    const int width = 8 * dot_steps(dots);
+    for (int top = 32 - width; top >= 0; top -= width)
+        sum +=
+            (ints)((bits)weights << top >> (32 - width)) * ((ints)((bits)x << top) >> (32 - width));
+#elif LANES == 4
+    (void)dots;
+    __asm__("pmaddwd %1, %0" : "+x"(x) : "x"(weights));
+    sum += x;
+#else
+    ints products;
+    if (dots == WIDENED_DOTS)
+        __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                         : "+v"(sum), "=&v"(products)
+                         : "v"(weights), "v"(x));
+    else if (LANES == 16)
+        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    else
+        __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+#endif
+    return sum;
+}
+#endif
