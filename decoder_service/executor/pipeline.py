@@ -5,13 +5,15 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import structs
 
 from decoder_service.executor.executor import Executor, OnReport
 from decoder_service.executor.inbox import Inbox, PipelineError
 from decoder_service.models.served import ServedModel
-from decoder_service.plan import Plan, StepResult, TokenOptions
+from decoder_service.plan import Plan, Sample, StepResult, TokenOptions
 from decoder_service.worker.messages import (
     Acknowledged,
     Done,
@@ -256,12 +258,15 @@ class Pipeline:
 def _merged(results: list[StepResult]) -> StepResult:
     """The last rank's, with every rank's timings and errors.
 
-    A rank that gave up on a grammar went on with another token than its peers.
+    A rank that gave up on a grammar went on with another token than its peers. The others judge
+    no drafts, so such an error is at a chunk's first sample, and takes the place of them all.
     """
     *others, result = results
     if errors := {s.slot: s for other in others for s in other.samples if s.error}:
-        samples = tuple(errors.get(sample.slot, sample) for sample in result.samples)
-        result = structs.replace(result, samples=samples)
+        samples: list[Sample] = []
+        for slot, own in groupby(result.samples, attrgetter("slot")):
+            samples += [errors[slot]] if slot in errors else own
+        result = structs.replace(result, samples=tuple(samples))
     if result.timings:
         timings = tuple(timing for each in results for timing in each.timings)
         result = structs.replace(result, timings=timings)

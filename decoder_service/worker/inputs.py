@@ -31,9 +31,11 @@ class InputBatch:
         spec, shard, slots = config.spec, config.shard, config.settings.max_num_seqs
         self.max_rows = config.settings.max_num_batched_tokens + spec.longest_span
         self.sequences: dict[int, SequenceState] = {}  # by slot
+        self._drafted: dict[int, Chunk] = {}  # a slot's last chunk, if it had drafts
         layout = config.cache_layout()
         self._device, self._shard, self._sliding = device, shard, layout.sliding
         self._has_spans, self._has_axes = bool(spec.longest_span), bool(spec.rotary_axes)
+        self._vocab_size = spec.vocab_size
 
         def table(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.int32, device=device.place)
@@ -60,18 +62,49 @@ class InputBatch:
         sequence = self.sequences[new.slot] = SequenceState(new)
         return sequence
 
-    def append_tokens(self, slots: Sequence[int], tokens: Tensor) -> None:
-        """For a first stage that does not sample: the next token of each of these slots."""
-        places = [(slot, self.sequences[slot].length) for slot in slots]
+    def close(self, slot: int) -> None:
+        del self.sequences[slot]
+        self._drafted.pop(slot, None)
+
+    def put_tokens(self, places: Sequence[tuple[int, int]], tokens: Tensor) -> None:
+        """Sampled tokens that this rank's draw did not store, each at its (slot, position)."""
         self._scatter(self.tensors.tokens, places, tokens)
-        for slot in slots:
-            self.sequences[slot].length += 1
+        for slot, position in places:
+            sequence = self.sequences[slot]
+            sequence.length = max(sequence.length, position + 1)
+
+    def put_seen_tokens(self, chunks: Sequence[Chunk]) -> None:
+        """Likewise, the `token` of each of these chunks."""
+        if chunks:
+            tokens = self._device.upload(np.array([chunk.token for chunk in chunks], np.int32))
+            self.put_tokens([(chunk.slot, chunk.start) for chunk in chunks], tokens)
+
+    def accept_drafts(self, chunks: tuple[Chunk, ...]) -> dict[int, tuple[int, ...]]:
+        """Take in what earlier drafts gained. Returns the tokens that their rows drew, by slot.
+
+        Where a slot's next chunk starts tells every rank how many were accepted. Those are in the
+        table already, so only the token after them is missing.
+        """
+        gained, behind = {}, []
+        for chunk in chunks if self._drafted else ():
+            if (before := self._drafted.pop(chunk.slot, None)) is None:
+                continue
+            accepted = chunk.start - before.start - 1
+            if chunk.token is None or not 0 <= accepted <= len(before.drafts):
+                raise ValueError(f"{chunk} does not go on from a sample of {before}.")
+            if accepted:
+                gained[chunk.slot] = *before.drafts[1:accepted], chunk.token
+                behind.append(chunk)
+        self.put_seen_tokens(behind)
+        return gained
 
     def place(self, chunks: tuple[Chunk, ...], padded: int) -> None:
         """Lay the chunks' rows end to end, and fill up to `padded` rows with padding."""
         if padded > self.max_rows:
             raise ValueError(f"A step has more rows than the {self.max_rows} that fit.")
         self._extend_tables(chunks)
+        if drafted := [chunk for chunk in chunks if chunk.drafts]:
+            self._place_drafts(drafted)
         slots, starts, counts = np.array([(c.slot, c.start, c.count) for c in chunks]).T
         firsts, host = counts.cumsum() - counts, self._host
         count = firsts[-1] + counts[-1]
@@ -100,11 +133,27 @@ class InputBatch:
                 pages.update(self._take_units(chunk, sequence))
             if end > sequence.pages * PAGE_TOKENS:
                 raise ValueError(f"{chunk} reaches past its slot's pages.")
-            if end > sequence.length and self._shard.first:
+            if end - len(chunk.drafts) > sequence.length and self._shard.first:
                 raise ValueError(f"{chunk} reaches past the tokens that have been sampled.")
         if pages:
             values = self._device.upload(np.fromiter(pages.values(), np.int32))
             self._scatter(self.tensors.page_tables, list(pages), values)
+
+    def _place_drafts(self, chunks: list[Chunk]) -> None:
+        """They go behind their slots' tokens, where the embedding and the sampler's bans read."""
+        drafts: dict[_Cell, int] = {}
+        for chunk in chunks:
+            if self._states:
+                raise ValueError(f"{chunk} has drafts, but a recurrent state cannot go back.")
+            if not chunk.samples or chunk.count != 1 + len(chunk.drafts):
+                raise ValueError(f"{chunk} is not one token and its drafts.")
+            if not 0 <= min(chunk.drafts) <= max(chunk.drafts) < self._vocab_size:
+                raise ValueError(f"{chunk} has a draft that is no token.")
+            drafts.update(((chunk.slot, i), d) for i, d in enumerate(chunk.drafts, chunk.start + 1))
+        if len(self.tensors.tokens):
+            self._drafted.update((chunk.slot, chunk) for chunk in chunks)
+            values = self._device.upload(np.fromiter(drafts.values(), np.int32))
+            self._scatter(self.tensors.tokens, list(drafts), values)
 
     def _take_units(self, chunk: Chunk, sequence: SequenceState) -> Iterator[tuple[_Cell, int]]:
         """Takes in a chunk's sliding pages, and yields those of windows, for the page tables."""

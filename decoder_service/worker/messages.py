@@ -35,6 +35,7 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     max_model_len: int | None  # None: the context may be lowered to what fits
     max_num_batched_tokens: int
     max_num_seqs: int
+    speculate: int
     memory_fraction: float | None
     kv_cache_tokens: int | None
     kv_cache_size: int | None

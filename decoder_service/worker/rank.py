@@ -97,7 +97,7 @@ class Rank:
             memory=self._budget,
             autotune=self._memory.autotuned,
         )
-        build = f"{self._device.kind} {self._ops.name} {self._ops.build}"
+        build = f"{self._device.kind} {self._ops.arithmetic} {self._ops.build}"
         return Ready(status, self._memory.kv_pages, build)
 
     def set_memory_state(self, wanted: MemoryState) -> Acknowledged:
@@ -159,6 +159,7 @@ class Rank:
         plan, shard, model, named = step.plan, self._shard, runner.model, self._device.profiler.step
         deep = self._has_features and any(chunk.rows for chunk in plan.chunks)
         with named("inputs"):
+            runner.accept_drafts(plan.chunks)
             if shard.first:
                 self._exchange.complete(plan, runner.inputs)
             count, padded = runner.place(plan.chunks)

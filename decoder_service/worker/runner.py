@@ -35,8 +35,10 @@ class ModelRunner:
         spec, shard, slots = config.spec, config.shard, config.settings.max_num_seqs
         self._device = device
         self.inputs = inputs = InputBatch(config, device)
-        # Enough for every sequence that can sample in one step, which so reads the head once.
-        logit_rows = min(max(slots, _LEAST_LOGIT_ROWS), inputs.max_rows) * shard.last
+        self.most_drafts = 0 if caches.layout.state else config.settings.speculate
+        # Enough for every row that can draw in one step, which so reads the head once.
+        drawn_rows = slots + self.most_drafts
+        logit_rows = min(max(drawn_rows, _LEAST_LOGIT_ROWS), inputs.max_rows) * shard.last
         self.model = Transformer(
             spec, shard, weights, caches, inputs.tensors, logit_rows, ops, gather
         )
@@ -44,7 +46,9 @@ class ModelRunner:
         if shard.last:
             states = SamplerSlots(device, slots, spec.vocab_size, options)
             tokens = inputs.tensors.tokens
-            self.sampler = Sampler(ops.sampler, device, states, tokens, logit_rows)
+            # A clock decides how many drafts a grammar has time for, so only one rank may judge.
+            judged = self.most_drafts if shard.tensor_rank == shard.tensor_ranks - 1 else 0
+            self.sampler = Sampler(ops.sampler, device, states, tokens, logit_rows, judged)
         # The settings alone decide this, since a stage's ranks must gather the same rows.
         self._sizes = []
         if device.captures_graphs and not config.settings.enforce_eager:
@@ -65,9 +69,14 @@ class ModelRunner:
 
     def close_slots(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            del self.inputs.sequences[slot]
+            self.inputs.close(slot)
             if self.sampler is not None:
                 del self.sampler.slots.states[slot]
+
+    def accept_drafts(self, chunks: tuple[Chunk, ...]) -> None:
+        """Bring these chunks' slots up to the drafts that their last steps accepted."""
+        if (gained := self.inputs.accept_drafts(chunks)) and self.sampler is not None:
+            self.sampler.add_accepted(gained)
 
     def place(self, chunks: tuple[Chunk, ...]) -> tuple[int, int]:
         """Upload a step's inputs. Returns its number of rows, and that with padding."""

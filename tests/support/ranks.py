@@ -1,5 +1,6 @@
 """Drives ranks by hand-made plans, with no scheduler."""
 
+import dataclasses
 import queue
 import tempfile
 import threading
@@ -118,7 +119,7 @@ class Ranks:
 @contextmanager
 def ranks(folder, **options):
     # A fixed cache, since each of these ranks would count the whole test process against its share.
-    options = {"kv_cache_tokens": 256 * MAX_MODEL_LEN} | options
+    options = {"kv_cache_tokens": 256 * MAX_MODEL_LEN, "speculate": 4} | options
     with tempfile.TemporaryDirectory() as directory:
         running = Ranks(starts(folder, rendezvous=f"{directory}/rendezvous", **options))
         try:
@@ -140,6 +141,12 @@ class Job:
     item: EmbeddingLoad | None = None  # its rows stand for the tokens from position `item_at` on
     item_at: int = 0
     opening: dict = field(default_factory=dict)  # more fields of its `NewSequence`
+    guesses: tuple = ()  # at its answer, which are drafted `most_drafts` at a time
+    most_drafts: int = 4
+
+    def drafts(self, start):
+        index = start + 1 - len(self.tokens)
+        return self.guesses[: self.count - 1][index : index + self.most_drafts] if index > 0 else ()
 
     def chunk_end(self, start, size):
         end = max(start + 1, min(start + size, len(self.tokens)))
@@ -157,16 +164,30 @@ class Job:
 class Answer:
     samples: list = field(default_factory=list)  # (token, score, digests, error)
     prompt_scores: list = field(default_factory=list)
+    # For each chunk with drafts, how many it had and how many were accepted.
+    checks: list = field(default_factory=list, compare=False)
+    forced: dict = field(default_factory=dict, compare=False)  # by the length of the answer
 
     @property
     def tokens(self):
         return tuple(sample[0] for sample in self.samples)
 
 
+def with_guesses(jobs, answers, wrong=(4, 5, 8)):
+    """The jobs, drafting their own answers but for the tokens at `wrong`."""
+    return [
+        dataclasses.replace(
+            job, guesses=tuple(t ^ (i in wrong) for i, t in enumerate(answer.tokens))
+        )
+        for job, answer in zip(jobs, answers, strict=True)
+    ]
+
+
 def generate(pipeline, jobs, chunk_size=64):
     """Run the jobs side by side, job i in slot i, with as many steps in flight as are allowed."""
     answers = [Answer() for _ in jobs]
-    computed = [0] * len(jobs)
+    computed, reached = [0] * len(jobs), [0] * len(jobs)
+    drafting = set()  # the slots with drafts in flight
     opens, spare = (), count(len(jobs) * SLOT_PAGES)  # the pages for windows and states
     for slot, job in enumerate(jobs):
         spec, options = split_spec(job.sampler, call=slot)
@@ -178,29 +199,42 @@ def generate(pipeline, jobs, chunk_size=64):
     def next_chunks():
         for slot, job in enumerate(jobs):
             start, given = computed[slot], len(job.tokens)
-            if start < given + job.count - 1:
+            if start < given + job.count - 1 and slot not in drafting:
                 end = computed[slot] = job.chunk_end(start, chunk_size)
+                if drafts := job.drafts(start):
+                    drafting.add(slot)
+                    end += len(drafts)
                 seen = answers[slot].tokens
                 token = seen[start - given] if 0 <= start - given < len(seen) else None
                 pages = () if start else pages_of(slot)
                 rows = job.rows(start, end)
                 chunk = Chunk(slot, start, end - start, end >= given, token, pages, rows)
-                yield replace(with_pages(chunk, pipeline.paging, start, spare), new_pages=pages)
+                chunk = with_pages(chunk, pipeline.paging, reached[slot], spare)
+                reached[slot] = max(reached[slot], end)
+                yield replace(chunk, new_pages=pages, drafts=drafts)
 
     loads = tuple(job.item for job in jobs if job.item)
     step, in_flight = 0, deque()
     while True:
         while len(in_flight) < pipeline.depth and (chunks := tuple(next_chunks())):
             pipeline.submit(Plan(step, opens=() if step else opens, loads=loads, chunks=chunks))
-            in_flight.append(step)
+            in_flight.append((step, chunks))
             step += 1
         if not in_flight:
             break
         result = pipeline.result()
-        assert result.step == in_flight.popleft()
+        oldest, chunks = in_flight.popleft()
+        assert result.step == oldest
         for sample in result.samples:
             answer = answers[sample.slot]
             answer.samples.append((sample.token, sample.score, sample.digests, sample.error))
+            if sample.forced:
+                answer.forced[len(answer.samples)] = sample.forced
+        for chunk in (chunk for chunk in chunks if chunk.drafts):
+            accepted = sum(sample.slot == chunk.slot for sample in result.samples) - 1
+            answers[chunk.slot].checks.append((len(chunk.drafts), accepted))
+            computed[chunk.slot] += accepted
+            drafting.remove(chunk.slot)
         for part in result.prompt_scores:
             assert part.position == len(answers[part.slot].prompt_scores) + 1
             answers[part.slot].prompt_scores += part.scores

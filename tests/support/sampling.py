@@ -15,6 +15,7 @@ from shared.device import open_device
 from tests.support.token_options import split_spec
 
 STEPS = 64
+DRAFTS = 4
 
 
 class SamplerRig:
@@ -26,7 +27,9 @@ class SamplerRig:
         tokens = torch.zeros(count, longest + STEPS, dtype=torch.int32, device=ops.device)
         registry = OptionRegistry(GrammarTokenizer(Path(os.devnull), vocab_size, ()))
         slots = SamplerSlots(self._device, count, vocab_size, registry)
-        self.sampler = Sampler(ops.sampler, self._device, slots, tokens, count)
+        self.sampler = Sampler(
+            ops.sampler, self._device, slots, tokens, count * (1 + DRAFTS), DRAFTS
+        )
         for slot, (prompt, answer, spec) in enumerate(cases):
             spec, options = split_spec(spec)
             if options is not None:
@@ -44,3 +47,16 @@ class SamplerRig:
         pending = self.sampler.launch(Plan(0, chunks=chunks), lambda _: self.processed, None)
         self._device.synchronize()
         return pending.samples()
+
+    def check(self, logits, drafts):
+        """Each slot's samples in a step with its drafts. `logits` is [slots, 1 + drafts, width]."""
+        chunks = []
+        for (slot, state), own in zip(self.sampler.slots.states.items(), drafts, strict=True):
+            length = state.sequence.length
+            self.sampler._tokens[slot, length : length + len(own)] = torch.tensor(own)
+            chunks.append(Chunk(slot, length - 1, 1 + len(own), True, drafts=tuple(own)))
+        logits = logits.flatten(0, 1).to(self._device.place)
+        pending = self.sampler.launch(Plan(0, chunks=tuple(chunks)), lambda r: logits[r], None)
+        self._device.synchronize()
+        samples = pending.samples()
+        return [[each for each in samples if each.slot == chunk.slot] for chunk in chunks]

@@ -5,12 +5,13 @@ classic here. A receive with no send is ruled out because both sides ask `sender
 plan. Two sends that face each other are ruled out because the first stage posts its receive as
 soon as it has sent a step's activations, and waits only when a later plan needs the tokens.
 The ids go from device to device, so with NCCL it is the GPU that waits, and not the host.
+
+A chunk with drafts sends the token of its first row, like any other. The plan brings the rest.
 """
 
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ def senders(plan: Plan, stages: int, depth: int) -> list[Chunk]:
 class _PendingTokens(NamedTuple):
     receive: PendingReceive
     tokens: Tensor
-    slots: list[int]
+    places: list[tuple[int, int]]  # slot and position
 
 
 class TokenExchange:
@@ -56,7 +57,8 @@ class TokenExchange:
             assert self._group is not None
             tokens = torch.empty(len(chunks), dtype=torch.int32, device=self._device.place)
             receive = self._group.post_receive(tokens, _LAST)
-            self._pending.append(_PendingTokens(receive, tokens, [chunk.slot for chunk in chunks]))
+            places = [(c.slot, c.start + c.count - len(c.drafts)) for c in chunks]
+            self._pending.append(_PendingTokens(receive, tokens, places))
             if len(self._pending) > self._depth:
                 self._take_oldest(inputs)  # no longer in flight, so its tokens are here already
 
@@ -66,17 +68,14 @@ class TokenExchange:
             while inputs.sequences[chunk.slot].length <= chunk.start and self._pending:
                 self._take_oldest(inputs)
         if self._stages > 1 and self._depth == 1:  # the scheduler has seen them all
-            seen = {chunk.slot: chunk.token for chunk in plan.chunks if chunk.token is not None}
-            if seen:
-                tokens = self._device.upload(np.array(list(seen.values()), np.int32))
-                inputs.append_tokens(list(seen), tokens)
+            inputs.put_seen_tokens([chunk for chunk in plan.chunks if chunk.token is not None])
 
     def drain(self, slots: set[int], inputs: InputBatch) -> None:
         """Before these slots close. Their steps have returned, so their tokens have been sent."""
-        while any(slots.intersection(pending.slots) for pending in self._pending):
+        while any(slot in slots for pending in self._pending for slot, _ in pending.places):
             self._take_oldest(inputs)
 
     def _take_oldest(self, inputs: InputBatch) -> None:
-        receive, tokens, slots = self._pending.popleft()
+        receive, tokens, places = self._pending.popleft()
         receive.wait()
-        inputs.append_tokens(slots, tokens)
+        inputs.put_tokens(places, tokens)

@@ -40,7 +40,7 @@ def profile_run(
     if graphs:
         runner.capture_graphs()
 
-    plan = _largest_plan(config, runner.inputs.max_rows)
+    plan = _largest_plan(config, runner.inputs.max_rows, runner.most_drafts)
     runner.open_slots(plan.opens)
     count, _ = runner.place(plan.chunks)
     for buffer in (runner.model.hidden, *runner.model.features.values()):
@@ -62,24 +62,24 @@ def with_pages(chunk: Chunk, paging: Paging, reached: int, fresh: Iterator[int])
         units = [tuple(islice(fresh, cache.unit_pages)) for _ in range(first, cache.units_for(end))]
         if units:
             sliding.append(SlidingPages(index, first, tuple(units)))
-    new_pages = tuple(islice(fresh, pages_for(end) - pages_for(reached)))
+    new_pages = tuple(islice(fresh, max(pages_for(end) - pages_for(reached), 0)))
     return structs.replace(chunk, new_pages=new_pages, sliding=tuple(sliding))
 
 
-def _largest_plan(config: RankConfig, rows: int) -> Plan:
-    """Every slot samples. One sees a whole context, all in one page; the others cost less time."""
+def _largest_plan(config: RankConfig, rows: int, drafts: int) -> Plan:
+    """Every slot samples. One fills a context with drafts, all in one page; the rest cost less."""
     context, slots = config.max_model_len, min(config.settings.max_num_seqs, rows)
-    lengths, paging = [context] + [1] * (slots - 1), config.paging()
+    drafts = min(drafts, rows - slots, context - 1)
+    lengths, paging = [context - drafts] + [1] * (slots - 1), config.paging()
     opens = tuple(
         NewSequence(slot, (0,) * length, length, _EVERY_OPERATION)
         for slot, length in enumerate(lengths)
     )
-    chunks = [
-        with_pages(Chunk(slot, length - 1, 1, True), paging, 0, repeat(0))
-        for slot, length in enumerate(lengths)
-    ]
-    size = min(PAGE_TOKENS, context)
-    chunks += (Chunk(0, 0, min(size, left), False) for left in range(rows - slots, 0, -size))
+    chunks = [Chunk(0, lengths[0] - 1, 1 + drafts, True, drafts=(0,) * drafts)]
+    chunks += (Chunk(slot, 0, 1, True) for slot in range(1, slots))
+    chunks = [with_pages(chunk, paging, 0, repeat(0)) for chunk in chunks]
+    size, spare = min(PAGE_TOKENS, lengths[0]), rows - slots - drafts
+    chunks += (Chunk(0, 0, min(size, left), False) for left in range(spare, 0, -size))
     return Plan(0, opens=opens, chunks=tuple(chunks))
 
 

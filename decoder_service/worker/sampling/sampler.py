@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_service.plan import Chunk, Plan, PromptScores, Sample, Score
 from decoder_service.tokenizer.grammar import GrammarError
+from decoder_service.worker.sampling.grammar import Grammar
 from decoder_service.worker.sampling.scoring import digest, read_scores, score_width
 from decoder_service.worker.sampling.state import SamplerSlots, SamplerState
 from shared.device import Device
@@ -27,13 +30,21 @@ _ERRORS: dict[int, str] = {
 
 @dataclass(slots=True)
 class PendingSamples:
-    """The arrays are downloads, and valid only once the step's event is done."""
+    """The arrays are downloads, and valid only once the step's event is done.
+
+    The rows that draw are one for each chunk that samples, and then one for each draft.
+    """
 
     step: int
+    most_forced: int  # tokens to report for a grammar
+    vocab_size: int
     slots: list[int] = field(default_factory=list)
     states: list[SamplerState] = field(default_factory=list)
     alternatives: list[int] = field(default_factory=list)  # -1: no score was asked for
-    tokens: Tensor | None = None  # on the device
+    chunks: int = 0
+    # By a chunk's row: the row of its first draft, and the drafts that can be accepted.
+    drafts: dict[int, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
+    tokens: Tensor | None = None  # of the chunks' rows, on the device
     # Each row's token, each row's outcome, and then the scores, if any row asked for one.
     results: NDArray[np.int32] | None = None
     errors: dict[int, str] = field(default_factory=dict)  # these two by row
@@ -41,28 +52,51 @@ class PendingSamples:
     # Slot, first position, alternatives, and the scores of each pass.
     prompts: list[tuple[int, int, int, list[NDArray[np.int32]]]] = field(default_factory=list)
 
+    def add_row(self, slot: int, state: SamplerState, alternatives: int) -> None:
+        self.slots.append(slot)
+        self.states.append(state)
+        self.alternatives.append(alternatives)
+
     def samples(self) -> tuple[Sample, ...]:
         """Call it once: it also moves each grammar on."""
+        drawn, samples = self._drawn(), []
+        for row, state in enumerate(self.states[: self.chunks]):
+            first = len(samples)
+            samples.append(drawn[row])
+            if row in self.drafts:
+                draft_row, drafts = self.drafts[row]
+                for draft, after in zip(drafts, drawn[draft_row:], strict=False):
+                    if samples[-1].error or samples[-1].token != draft:
+                        break
+                    samples.append(after)
+            if state.grammar is not None:
+                state.grammar.advance([sample.token for sample in samples[first:]])
+                if self.most_forced and not samples[-1].error:
+                    samples[-1] = replace(samples[-1], forced=self._forced(state.grammar))
+        return tuple(samples)
+
+    def _forced(self, grammar: Grammar) -> tuple[int, ...]:
+        """A tokenizer may know more tokens than its model."""
+        forced = grammar.forced()[: self.most_forced]
+        return tuple(takewhile(lambda token: token < self.vocab_size, forced))
+
+    def _drawn(self) -> list[Sample]:
         if self.results is None:
-            return ()
+            return []
         count = len(self.slots)
         tokens, outcomes = self.results[: 2 * count].reshape(2, count).tolist()
         packed = self.results[2 * count :].reshape(count, -1)
         scores = read_scores(packed, self.alternatives) if packed.size else [None] * count
-        samples = []
-        for row, (slot, state, token) in enumerate(
-            zip(self.slots, self.states, tokens, strict=True)
-        ):
-            if state.grammar is not None:
-                state.grammar.advance(token)
+        drawn = []
+        for row, (slot, token) in enumerate(zip(self.slots, tokens, strict=True)):
             digests = None
-            if state.spec.digests:
+            if row in self.digested:
                 raw, processed = self.digested[row]
                 digests = digest(raw), digest(processed)
             error = _ERRORS.get(outcomes[row]) or self.errors.get(row)
             fault = outcomes[row] == DrawStatus.NOT_FINITE
-            samples.append(Sample(slot, token, scores[row], digests, error, fault))
-        return tuple(samples)
+            drawn.append(Sample(slot, token, scores[row], digests, error, fault))
+        return drawn
 
     def prompt_scores(self) -> tuple[PromptScores, ...]:
         return tuple(
@@ -78,46 +112,99 @@ def _joined(parts: list[NDArray[np.int32]], alternatives: int) -> tuple[Score, .
 
 class Sampler:
     def __init__(
-        self, ops: SamplerOps, device: Device, slots: SamplerSlots, tokens: Tensor, max_rows: int
+        self,
+        ops: SamplerOps,
+        device: Device,
+        slots: SamplerSlots,
+        tokens: Tensor,
+        max_rows: int,
+        most_drafts: int = 0,
     ) -> None:
-        """`tokens` is the table of every slot's tokens. Logits come for up to `max_rows` rows."""
+        """`tokens` is the table of every slot's tokens. Logits come for up to `max_rows` rows.
+
+        With no `most_drafts` it judges no draft, and learns of those accepted from later plans.
+        """
         self.slots = slots
         self._ops, self._device, self._tokens = ops, device, tokens
+        self._most_drafts = most_drafts
         self._vocab_size = slots.counts.shape[1]
         self._processed = torch.empty(max_rows, self._vocab_size, device=device.place)
         words = -(-self._vocab_size // 32)
         self._no_masks = GrammarMasks(self._integers(1, words), self._integers(max_rows).fill_(-1))
 
     def launch(self, plan: Plan, logits: Logits, collect: Callable[[], None]) -> PendingSamples:
-        """Sample for each chunk that reaches its sequence's end.
+        """Sample for each chunk that reaches its sequence's end, and after each of its drafts.
 
         Only a grammar needs earlier tokens on the host. `collect` waits for them.
         """
-        pending, rows, row = PendingSamples(plan.step), [], 0
+        # The next token may be in flight when the scheduler drafts, and then uses up a forced one.
+        most_forced = self._most_drafts and self._most_drafts + 1
+        pending = PendingSamples(plan.step, most_forced, self._vocab_size)
+        rows: list[int] = []  # of the step
+        drafted, row = {}, 0
         for chunk in plan.chunks:
             state = self.slots.states[chunk.slot]
             if state.spec.prompt_logprobs is not None:
                 self._score_prompt(pending, chunk, row, logits)
             row += chunk.count
             if chunk.samples:
-                if chunk.start + chunk.count != state.sequence.length:
+                if chunk.start + chunk.count - len(chunk.drafts) != state.sequence.length:
                     raise ValueError(f"{chunk} samples, but does not end where its sequence does.")
-                pending.slots.append(chunk.slot)
-                pending.states.append(state)
-                pending.alternatives.append(self._alternatives(state.spec.logprobs))
-                rows.append(row - 1)
+                if chunk.drafts:
+                    drafted[len(rows)] = chunk.drafts
+                pending.add_row(chunk.slot, state, self._alternatives(state.spec.logprobs))
+                rows.append(row - 1 - len(chunk.drafts))
+        pending.chunks = len(rows)
+        depths = [0] * len(rows)  # how many drafts each row comes after
+        for own, drafts in drafted.items():
+            if self._most_drafts:
+                pending.drafts[own] = len(rows), drafts
+                for _ in drafts:
+                    pending.add_row(
+                        pending.slots[own], pending.states[own], pending.alternatives[own]
+                    )
+            depths += range(1, len(drafts) + 1)
+            rows += range(rows[own] + 1, rows[own] + 1 + len(drafts))
+        if len(rows) > len(self._processed):
+            raise ValueError(
+                f"A step draws for more rows than the {len(self._processed)} that fit."
+            )
         if rows:
-            self._sample(pending, rows, logits, collect)
+            self._sample(pending, rows, depths, logits, collect)
         return pending
 
+    def add_accepted(self, gained: dict[int, tuple[int, ...]]) -> None:
+        """Take in the tokens that were drawn after accepted drafts, by slot."""
+        self.slots.count(gained)
+        for slot, tokens in () if self._most_drafts else gained.items():
+            if grammar := self.slots.states[slot].grammar:
+                grammar.advance(tokens)
+
     def _sample(
-        self, pending: PendingSamples, rows: list[int], logits: Logits, collect: Callable[[], None]
+        self,
+        pending: PendingSamples,
+        rows: list[int],
+        depths: list[int],
+        logits: Logits,
+        collect: Callable[[], None],
     ) -> None:
-        ops, states, count = self._ops, pending.states, len(rows)
-        vectors = rows, pending.slots, [s.sequence.length for s in states], pending.alternatives
-        picked, slots, lengths, alternatives = self._device.upload(np.array(vectors, np.int32))
-        where = SamplerRows(self.slots.options, self._tokens, self.slots.counts, slots, lengths)
-        raw = processed = logits(picked)
+        ops, states, count = self._ops, pending.states, len(pending.states)
+        vectors = np.zeros((5, len(rows)), np.int32)
+        vectors[:2] = rows, depths
+        vectors[2:, :count] = (
+            pending.slots,
+            [s.sequence.length for s in states],
+            pending.alternatives,
+        )
+        vectors[3] += vectors[1]
+        picked, drafts, slots, lengths, alternatives = self._device.upload(vectors)
+        raw = logits(picked)
+        if count < len(rows):  # the drafts' logits were for the rank that judges them
+            raw, drafts, slots, lengths, alternatives = (
+                each[:count] for each in (raw, drafts, slots, lengths, alternatives)
+            )
+        tables = self.slots.options, self._tokens, self.slots.counts
+        processed, where = raw, SamplerRows(*tables, slots, lengths, drafts)
         digested = [row for row, state in enumerate(states) if state.spec.digests]
         for row in digested:
             pending.digested[row] = [self._device.download(raw[row])]
@@ -132,35 +219,45 @@ class Sampler:
         if truncates:
             ops.truncate(processed, where)
         results = self._integers(count * (2 + (score_width(most) if most >= 0 else 0)))
-        pending.tokens = results[:count]
-        ops.draw(processed, where, pending.tokens, results[count : 2 * count])
+        tokens = results[:count]
+        ops.draw(processed, where, tokens, results[count : 2 * count])
         if most >= 0:
-            ops.score(raw, pending.tokens, alternatives, results[2 * count :].view(count, -1))
+            ops.score(raw, tokens, alternatives, results[2 * count :].view(count, -1))
 
+        pending.tokens = tokens[: pending.chunks] if pending.drafts else tokens
         pending.results = self._device.download(results)
         for row in digested:
             pending.digested[row].append(self._device.download(processed[row]))
-        for state in states:
+        for state in states[: pending.chunks]:
             state.sequence.length += 1
 
     def _masks(self, pending: PendingSamples, collect: Callable[[], None]) -> GrammarMasks:
-        masked = {r: s for r, s in enumerate(pending.states) if s.grammar or s.allowed is not None}
+        states = enumerate(pending.states[: pending.chunks])
+        masked = {row: s for row, s in states if s.grammar or s.allowed is not None}
         if not masked:
             return GrammarMasks(self._no_masks.bits, self._no_masks.of_row[: len(pending.states)])
         if any(state.grammar for state in masked.values()):
             collect()
-        bits = np.full((len(masked), self._no_masks.bits.shape[1]), -1, np.int32)
-        of_row = np.full(len(pending.states), -1, np.int32)
-        for mask, (row, state) in enumerate(masked.items()):
-            of_row[row] = mask
-            if state.allowed is not None:
-                bits[mask] = state.allowed
+        of_row, words = np.full(len(pending.states), -1, np.int32), self._no_masks.bits.shape[1]
+        bits = np.empty((len(masked) + len(pending.states) - pending.chunks, words), np.int32)
+        used = 0
+        for row, state in masked.items():
+            draft_row, drafts = pending.drafts.get(row, (0, ()))
+            masks = [np.full(words, -1, np.int32)] * (1 + len(drafts))
             try:
                 if state.grammar:
-                    bits[mask] &= state.grammar.allowed(pending.step)[: bits.shape[1]]
+                    first = state.grammar.allowed(pending.step)
+                    masks = [first, *state.grammar.allowed_after(drafts, first)]
             except GrammarError as error:
                 pending.errors[row] = f"The structured output cannot go on: {error}."
-        return GrammarMasks(self._device.upload(bits), self._device.upload(of_row))
+            if drafts:
+                pending.drafts[row] = draft_row, drafts[: len(masks) - 1]
+            for own, mask in zip(
+                [row, *range(draft_row, draft_row + len(drafts))], masks, strict=False
+            ):
+                bits[used] = mask[:words] if state.allowed is None else mask[:words] & state.allowed
+                of_row[own], used = used, used + 1
+        return GrammarMasks(self._device.upload(bits[:used]), self._device.upload(of_row))
 
     def _score_prompt(
         self, pending: PendingSamples, chunk: Chunk, first_row: int, logits: Logits

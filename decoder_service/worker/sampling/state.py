@@ -46,8 +46,7 @@ class SamplerSlots:
     def open(self, new: NewSequence, sequence: SequenceState) -> None:
         spec, rules = new.sampler, self._rules_of(new.sampler.token_options)
         self._device.upload(self._options(new, rules), self.options[new.slot])
-        penalized = spec.repetition_penalty != 1 or spec.frequency_penalty or spec.presence_penalty
-        if penalized:
+        if penalized := _is_penalized(spec):
             tokens = np.array(new.tokens, np.intp)
             counts = 2 * np.bincount(tokens[new.prompt_length :], minlength=self._vocab_size)
             counts[tokens[: new.prompt_length]] |= 1
@@ -56,6 +55,18 @@ class SamplerSlots:
         allowed = self._registry[spec.token_options].allowed if spec.token_options else None
         adjusts = bool(penalized or spec.no_repeat_ngram_size or spec.token_options)
         self.states[new.slot] = SamplerState(sequence, spec, adjusts, rules, grammar, allowed)
+
+    def count(self, tokens: dict[int, tuple[int, ...]]) -> None:
+        """Add tokens of the answers, by slot, that `SamplerOps.draw` has not counted."""
+        cells = [
+            slot * self._vocab_size + token
+            for slot, own in tokens.items()
+            if _is_penalized(self.states[slot].spec)
+            for token in own
+        ]
+        if cells:
+            twos = self._device.upload(np.full(len(cells), 2, np.int32))
+            self.counts.view(-1).index_add_(0, self._device.upload(np.array(cells)), twos)
 
     def _rules_of(self, key: bytes) -> Tensor | None:
         if not key or (packed := self._registry[key].rules) is None:
@@ -90,3 +101,7 @@ class SamplerSlots:
         }
         record = tuple(fields[name] for name in OPTIONS.names or ())
         return np.array([record], OPTIONS).view(np.int64)
+
+
+def _is_penalized(spec: SamplerSpec) -> bool:
+    return bool(spec.repetition_penalty != 1 or spec.frequency_penalty or spec.presence_penalty)

@@ -211,7 +211,7 @@ struct sampler_rows {
     int32_t *tokens;
     i64 positions;
     int32_t *counts;
-    const int32_t *slots, *lengths;
+    const int32_t *slots, *lengths, *drafts;
 };
 
 struct adjust {

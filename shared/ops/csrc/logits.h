@@ -9,14 +9,24 @@ INLINE bool is_penalized(const struct sampler_options *options) {
            options->presence_penalty != 0;
 }
 
-static void penalize(float *x, i64 n, const int32_t *counts, const struct sampler_options *with) {
-    for (i64 id = 0; id < n; id++) {
-        if (__builtin_expect(!counts[id], 1)) continue;
-        double y = x[id] > 0 ? x[id] / with->repetition_penalty : x[id] * with->repetition_penalty;
-        x[id] = y > LARGEST_LOGIT ? LARGEST_LOGIT : y < -LARGEST_LOGIT ? -LARGEST_LOGIT : y;
-        if (counts[id] > 1)
-            x[id] -= with->frequency_penalty * (counts[id] / 2) + with->presence_penalty;
+INLINE float penalized(float x, int32_t count, const struct sampler_options *with) {
+    double y = x > 0 ? x / with->repetition_penalty : x * with->repetition_penalty;
+    x = y > LARGEST_LOGIT ? LARGEST_LOGIT : y < -LARGEST_LOGIT ? -LARGEST_LOGIT : y;
+    return count > 1 ? x - (with->frequency_penalty * (count / 2) + with->presence_penalty) : x;
+}
+
+// `counts` lacks the drafts, so their tokens are done apart, from the logits as they were.
+static void penalize(float *x, i64 n, const int32_t *counts, const int32_t *drafts, i64 drafted,
+                     const struct sampler_options *with) {
+    float apart[drafted + 1];
+    for (i64 i = 0; i < drafted; i++) {
+        int32_t count = counts[drafts[i]];
+        for (i64 j = 0; j < drafted; j++) count += 2 * (drafts[j] == drafts[i]);
+        apart[i] = penalized(x[drafts[i]], count, with);
     }
+    for (i64 id = 0; id < n; id++)
+        if (__builtin_expect(counts[id], 0)) x[id] = penalized(x[id], counts[id], with);
+    for (i64 i = 0; i < drafted; i++) x[drafts[i]] = apart[i];
 }
 
 // Walks the trie of sampling/rules.py back from the end of the answer.
@@ -51,7 +61,7 @@ static void apply_mask(float *x, i64 n, const uint32_t *allowed) {
 static void adjust_row(const void *argument, i64 row) {
     const struct adjust *call = argument;
     const i64 n = call->logits.width, slot = call->rows.slots[row];
-    const i64 length = call->rows.lengths[row];
+    const i64 length = call->rows.lengths[row], drafted = call->rows.drafts[row];
     const struct sampler_options *options = &call->rows.options[slot];
     const int32_t *tokens = call->rows.tokens + slot * call->rows.positions;
     const int32_t *rules = options->rules;
@@ -61,7 +71,8 @@ static void adjust_row(const void *argument, i64 row) {
         const float *values = (const float *)(rules + 3 + rules[0]);
         for (i64 i = 0; i < rules[0]; i++) x[rules[3 + i]] += values[i];
     }
-    if (is_penalized(options)) penalize(x, n, call->rows.counts + slot * n, options);
+    if (is_penalized(options))
+        penalize(x, n, call->rows.counts + slot * n, tokens + length - drafted, drafted, options);
     if (rules) {
         const int32_t *ends = rules + 3 + 2 * rules[0], *edges = ends + rules[1];
         const i64 generated = length - options->prompt_length;

@@ -83,7 +83,8 @@ static void draw_row(const void *argument, i64 row) {
     enum drawn outcome = token < 0 ? ALL_FORBIDDEN : DRAWN;
     if (has_nan_or_plus_infinity(x, n)) outcome = NOT_FINITE;
     if (outcome != DRAWN) token = 0;
-    call->outcomes[row] = outcome;
-    call->tokens[row] = call->rows.tokens[slot * call->rows.positions + length] = token;
+    call->tokens[row] = token, call->outcomes[row] = outcome;
+    if (call->rows.drafts[row]) return;
+    call->rows.tokens[slot * call->rows.positions + length] = token;
     if (is_penalized(options)) call->rows.counts[slot * n + token] += 2;
 }

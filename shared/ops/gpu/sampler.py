@@ -46,13 +46,21 @@ def _is_penalized(own: tl.tensor) -> tl.tensor:
 
 @inline
 def _penalize(
-    x: tl.tensor, width: tl.tensor, counts: tl.tensor, own: tl.tensor, BLOCK: tl.constexpr
+    x: tl.tensor,
+    width: tl.tensor,
+    counts: tl.tensor,
+    drafts: tl.tensor,
+    draft_count: tl.tensor,
+    own: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     repetition, frequency = _float(own + _REPETITION), _float(own + _FREQUENCY)
     presence = _float(own + _PRESENCE)
     for start in range(0, width, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         count = tl.load(counts + ids, ids < width, 0)
+        for index in range(draft_count):
+            count += tl.where(ids == tl.load(drafts + index), 2, 0)
         y = tl.load(x + ids, count > 0, 1.0).to(tl.float64)
         y = tl.where(y > 0, y / repetition, y * repetition).to(tl.float32)
         y = tl.where(y > _LARGEST_LOGIT, _LARGEST_LOGIT, y)  # NaN passes both
@@ -114,6 +122,7 @@ def adjust(
     counts: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
+    drafts: tl.tensor,
     masks: tl.tensor,
     mask_of_row: tl.tensor,
     BLOCK: tl.constexpr,
@@ -133,7 +142,8 @@ def adjust(
             tl.store(biased, tl.load(biased, at < biases) + bias, at < biases)
     tl.debug_barrier()
     if _is_penalized(own):
-        _penalize(x, width, counts + slot * width, own, BLOCK)
+        drafted = tl.load(drafts + row)
+        _penalize(x, width, counts + slot * width, text + length - drafted, drafted, own, BLOCK)
     tl.debug_barrier()  # the bans all store -inf, so they need no order among them
     if address != 0:
         prompt, min_tokens = tl.load(own + _PROMPT_LENGTH), tl.load(own + _MIN_TOKENS)
@@ -262,6 +272,7 @@ def truncate(
     counts: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
+    drafts: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -339,6 +350,7 @@ def draw(
     counts: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
+    drafts: tl.tensor,
     drawn: tl.tensor,
     outcomes: tl.tensor,
     BLOCK: tl.constexpr,
@@ -357,9 +369,10 @@ def draw(
     outcome = tl.where(top == float("-inf"), _ALL_FORBIDDEN, 0)
     tl.store(outcomes + row, tl.where(top == float("inf"), _NOT_FINITE, outcome))
     tl.store(drawn + row, token)
-    tl.store(tokens + slot * positions + length, token)
-    count = counts + slot * width + token
-    tl.store(count, tl.load(count) + 2, _is_penalized(own))
+    if tl.load(drafts + row) == 0:
+        tl.store(tokens + slot * positions + length, token)
+        count = counts + slot * width + token
+        tl.store(count, tl.load(count) + 2, _is_penalized(own))
 
 
 @kernel()

@@ -48,7 +48,10 @@ class DrawStatus(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class SamplerRows:
-    """What the device keeps for each slot, and which slot each row of logits belongs to."""
+    """What the device keeps for each slot, and which slot each row of logits belongs to.
+
+    A slot has one row that follows its sampled tokens, and one more after each of its drafts.
+    """
 
     options: Tensor  # int64 [slots, OPTION_COUNT]: `OPTIONS`
     tokens: Tensor  # int32 [slots, positions]: prompt and answer
@@ -57,6 +60,7 @@ class SamplerRows:
     counts: Tensor
     slots: Tensor  # int32 [rows]
     lengths: Tensor  # int32 [rows]: how many tokens the slot has before this draw
+    drafts: Tensor  # int32 [rows]: so many of the last of those are drafts, and not in `counts`
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +72,10 @@ class GrammarMasks:
 class SamplerOps(ABC):
     @abstractmethod
     def adjust(self, logits: Tensor, rows: SamplerRows, masks: GrammarMasks) -> None:
-        """In place: the bias, then the penalties, then every ban, which makes a logit -inf."""
+        """In place: the bias, then the penalties, then every ban, which makes a logit -inf.
+
+        A row's drafts count as tokens of the answer.
+        """
 
     @abstractmethod
     def truncate(self, logits: Tensor, rows: SamplerRows) -> None:
@@ -83,6 +90,7 @@ class SamplerOps(ABC):
 
         A greedy row takes its best. Another draws from softmax(logits) by Gumbel-max, with noise
         that is a function of seed, choice, length and token id. Both results are int32 [rows].
+        A row after a draft adds nothing to its slot, since the draft may be wrong.
         """
 
     @abstractmethod

@@ -51,6 +51,7 @@ class KernelSamplerOps(SamplerOps):
             self._dense(rows.counts, slots, width),
             self._dense(rows.slots, count),
             self._dense(rows.lengths, count),
+            self._dense(rows.drafts, count),
         )
 
     def _dense(self, x: Tensor, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

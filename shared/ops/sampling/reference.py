@@ -35,7 +35,8 @@ class ReferenceSamplerOps(SamplerOps):
             if rules:
                 x[rules.bias_tokens] += rules.bias_values.view(np.float32)
             if _is_penalized(options):
-                _penalize(x, rows.counts[slot].numpy(), options)
+                drafted = np.bincount(tokens[length - int(rows.drafts[index]) :], minlength=len(x))
+                _penalize(x, rows.counts[slot].numpy() + 2 * drafted, options)
             if rules:
                 x[list(_bad_endings(rules, answer))] = -np.inf
                 if len(answer) < options["min_tokens"]:
@@ -64,7 +65,10 @@ class ReferenceSamplerOps(SamplerOps):
         for index, (x, options, slot, length) in enumerate(_each(logits, rows)):
             outcomes[index] = outcome = _outcome(x)
             noise = _gumbel_noise(options, length, len(x)) if options["temperature"] else 0
-            tokens[index] = rows.tokens[slot, length] = 0 if outcome else int((x + noise).argmax())
+            tokens[index] = 0 if outcome else int((x + noise).argmax())
+            if rows.drafts[index]:
+                continue
+            rows.tokens[slot, length] = tokens[index]
             if _is_penalized(options):
                 rows.counts[slot, tokens[index]] += 2
 
@@ -102,7 +106,7 @@ def _is_penalized(options: Any) -> bool:
     return options["repetition_penalty"] != 1 or any(others)
 
 
-def _penalize(x: Row, counts: NDArray[np.int32], options: Any) -> None:
+def _penalize(x: Row, counts: NDArray[np.integer], options: Any) -> None:
     seen, penalty = x[counts > 0].astype(np.float64), options["repetition_penalty"]
     seen = np.where(seen > 0, seen / penalty, seen * penalty)
     x[counts > 0] = seen.clip(-LARGEST_LOGIT, LARGEST_LOGIT)

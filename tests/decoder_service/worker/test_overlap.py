@@ -1,5 +1,6 @@
 """The host runs ahead of the device, on a device that computes only when it is waited for."""
 
+import dataclasses
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -16,7 +17,7 @@ from decoder_service.worker.step import LaunchedStep
 from shared.region import Geometry, Region
 from tests.support.families import seeded_checkpoint
 from tests.support.late_gpu import LateGpu, trust_graphs
-from tests.support.ranks import Job, generate, prompt, ranks, write
+from tests.support.ranks import Job, generate, prompt, ranks, with_guesses, write
 from tests.support.token_options import WholeSpec
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 20, "kv_cache_tokens": 20 * 256}
@@ -99,9 +100,9 @@ def on_cpu(tiny, jobs, **options):
         return generate(running, jobs, chunk_size=4)
 
 
-def overlapped(*order):
+def overlapped(*order, steps=STEPS):
     """The log of a rank that does these in each step but the first."""
-    later = [entry.format(n=n, before=n - 1) for n in range(1, STEPS) for entry in order]
+    later = [entry.format(n=n, before=n - 1) for n in range(1, steps) for entry in order]
     return ["forward 0", "sample 0", *later]
 
 
@@ -140,6 +141,19 @@ def test_a_grammars_sampling_follows_that_wait(tiny, on_late_gpu):
     assert (
         device.log == AHEAD[:5] + overlapped("forward {n}", "wait for {before}", "sample {n}")[5:]
     )
+
+
+def test_steps_with_drafts_replay_as_graphs_and_add_no_wait(tiny, on_late_gpu):
+    jobs = [dataclasses.replace(job, count=12) for job in JOBS[:7]]
+    expected = on_cpu(tiny, jobs)
+    # The last drafts nothing and outlasts the others, so there is always a step to launch ahead.
+    jobs = [*with_guesses(jobs, expected), Job(prompt(1, 1), 16)]
+    with on_late_gpu() as (running, device):
+        *answers, _ = generate(running, jobs, chunk_size=4)
+    assert answers == expected
+    assert all({(4, 3), (4, 0), (2, 2)} <= set(answer.checks) for answer in answers)
+    assert device.log == overlapped("forward {n}", "sample {n}", "wait for {before}", steps=16)
+    assert device.replays == 16
 
 
 def test_a_read_of_the_device_in_a_launch_shows_as_a_wait(on_late_gpu, monkeypatch):

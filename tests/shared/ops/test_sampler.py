@@ -79,6 +79,31 @@ def test_a_row_has_the_same_bits_alone_and_among_others(ops):
     assert nudged[0].score != together[0].score
 
 
+def test_rows_after_drafts_draw_what_later_steps_would(ops):
+    # The same logits each time, so that tokens repeat and each penalty and ban has work to do.
+    options = SPECS[1], *SPECS[9:], WholeSpec(frequency_penalty=0.01, repetition_penalty=1.01)
+    specs = [replace(spec, logprobs=1, digests=True) for spec in options]
+    logits = 3 * torch.randn(len(specs), 1, 24).repeat(1, 5, 1)
+    logits[-1, :, 7] = 50
+    plain = SamplerRig(ops, 24, cases(specs))
+    steps = [plain.step(logits[:, 0])]
+    counts = plain.sampler.slots.counts[-1].clone()
+    steps += [plain.step(logits[:, 0]) for _ in range(4)]
+    expected = [list(samples) for samples in zip(*steps, strict=True)]
+    drafts = [[sample.token for sample in samples[:4]] for samples in expected]
+    assert drafts[-1] == [7] * 4 and len({sample.digests[1] for sample in expected[-1]}) == 5
+
+    rig = SamplerRig(ops, 24, cases(specs))
+    assert rig.check(logits, drafts) == expected
+    assert torch.equal(rig.sampler.slots.counts[-1], counts)  # of the first row's token alone
+
+    logits[:, 3] = torch.nan
+    wrong = [[*own[:2], own[2] ^ 1, own[3]] for own in drafts]
+    assert SamplerRig(ops, 24, cases(specs)).check(logits, wrong) == [own[:3] for own in expected]
+    broken = SamplerRig(ops, 24, cases(specs)).check(logits, [[*own[:3], 0] for own in drafts])
+    assert all([sample.fault for sample in own] == [False] * 3 + [True] for own in broken)
+
+
 @pytest.mark.skipif(INTERPRETED, reason="it has no threads")
 def test_the_bits_are_the_same_at_every_thread_count(ops):
     specs = [replace(spec, logprobs=2, digests=True) for spec in SPECS]
@@ -124,9 +149,9 @@ def test_a_grammars_mask_forbids_its_clear_bits(ops, width):
     ids = torch.arange(width)
     allowed = (bits[:, ids // 32] >> ids % 32 & 1).bool()
     expected = logits.masked_fill(~torch.stack([allowed[1], ids >= 0, allowed[0]]), -INF)
-    slots, ints = rig.sampler.slots, torch.tensor([[0, 1, 2], [8, 8, 8], [1, -1, 0]]).int()
-    rows = SamplerRows(slots.options, rig.sampler._tokens, slots.counts, ints[0], ints[1])
-    ops.sampler.adjust(logits, rows, GrammarMasks(bits, ints[2]))
+    slots, ints = rig.sampler.slots, torch.tensor([[0, 1, 2], [8] * 3, [0] * 3, [1, -1, 0]]).int()
+    rows = SamplerRows(slots.options, rig.sampler._tokens, slots.counts, *ints[:3])
+    ops.sampler.adjust(logits, rows, GrammarMasks(bits, ints[3]))
     assert torch.equal(logits, expected)
 
 

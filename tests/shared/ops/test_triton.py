@@ -133,7 +133,7 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     axes = torch.zeros(head_dim // 2, dtype=torch.int32)
     ops.rope_angles(ints()[None], axes, axes.float(), 1.0, angles, angles)
     slots = SamplerRows(
-        torch.zeros(2, OPTION_COUNT, dtype=torch.int64), table, table, ints(), ints()
+        torch.zeros(2, OPTION_COUNT, dtype=torch.int64), table, table, ints(), ints(), ints()
     )
     masks = GrammarMasks(torch.zeros(1, x.shape[1] // 32, dtype=torch.int32), ints())
     ops.sampler.adjust(x, slots, masks)

@@ -17,7 +17,7 @@ from decoder_service.worker.messages import Registered
 from decoder_service.worker.sampling import grammar as module
 from decoder_service.worker.sampling.grammar import Grammar, MaskBudget, begin_grammar
 from tests.support.grammars import grammar_of
-from tests.support.ranks import Job, generate, prompt, ranks
+from tests.support.ranks import Job, generate, prompt, ranks, with_guesses
 from tests.support.token_options import WholeSpec
 
 SCHEMA = {
@@ -100,6 +100,53 @@ def test_pipelining_and_resuming_change_no_bit(tiny, rank):
     with ranks(tiny, pp=2) as running:
         answers = generate(running, resumed, chunk_size=4)
     assert [answer.samples for answer in answers] == [whole.samples[cut:] for cut in (0, 2, 5)]
+
+
+def test_what_a_grammar_forces_is_reported_and_then_drawn(tokenizer, rank):
+    spec = WholeSpec(grammar=grammar_of(regex="[0-9]{2}: 8 blue dogs and 17 red cats, [a-z]{9}"))
+    [answer] = generate(rank, [Job(prompt(1, 3), 30, spec)])
+    assert tokenizer.decode(answer.forced[2]).startswith(":")
+    assert 1 not in answer.forced and len(answer.forced[2]) == 4 + 1  # of --speculate
+    for length, forced in answer.forced.items():
+        assert answer.tokens[length : length + len(forced)] == forced
+
+
+def constrained(steps=24):
+    spec = WholeSpec(grammar=grammar_of(regex="([a-z]{2}[0-9] the )+"), temperature=1, digests=True)
+    return [Job(prompt(1, 3), steps, spec)]
+
+
+def test_a_mask_that_fails_behind_a_draft_fails_no_answer(rank, monkeypatch):
+    expected = generate(rank, constrained())
+    allowed_after, next_mask = Grammar.allowed_after, module.next_mask
+
+    def ruin(matcher):
+        matcher.consume_token(10**6)
+        return next_mask(matcher)
+
+    def ruined(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "next_mask", ruin)
+            return allowed_after(*arguments)
+
+    monkeypatch.setattr(Grammar, "allowed_after", ruined)
+    [answer] = generate(rank, with_guesses(constrained(), expected, wrong=()))
+    assert [answer] == expected and {accepted for _, accepted in answer.checks} == {0}
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(0.0, 4), (0.011, 2), (0.045, 1)])
+def test_slow_masks_cut_drafts_short_and_fail_no_answer(rank, monkeypatch, seconds, most):
+    jobs = constrained(60)
+    expected, clock, next_mask = generate(rank, jobs), SimpleNamespace(now=0.0), module.next_mask
+
+    def slow(matcher):
+        clock.now += seconds
+        return next_mask(matcher)
+
+    monkeypatch.setattr(module, "time", SimpleNamespace(thread_time=lambda: clock.now))
+    monkeypatch.setattr(module, "next_mask", slow)
+    [answer] = generate(rank, with_guesses(jobs, expected, wrong=()))
+    assert [answer] == expected and max(accepted for _, accepted in answer.checks) == most
 
 
 def test_a_grammar_that_cannot_go_on_fails_its_own_sequence_alone(tokenizer, rank):
