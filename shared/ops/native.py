@@ -22,6 +22,7 @@ from shared.ops.states import DeltaHeads, StateCache, StateMetadata, conv_taps, 
 _PANEL = 16
 _MAX_HEAD_DIM = 512
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_BF16_PAIRS = 3
 _CODES = {"int4": 1, "int8": 2, "fp8": 3, "w8a8": 4}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "quick_gelu": 4, "sigmoid": 5}
 
@@ -65,10 +66,13 @@ def _panel_count(columns: int, parts: int) -> int:
     return panels + -panels % 4
 
 
-def _cache(cache: KVCache) -> tuple[Field, ...]:
+def _cache(cache: KVCache, backend: str) -> tuple[Field, ...]:
     data = cache.data
+    # `amx` keeps attention in float32: Intel's cores multiply pairs no faster than floats.
+    paired = backend == "avx512bf16" and data.dtype == torch.bfloat16 and cache.head_dim % 2 == 0
+    dtype = _BF16_PAIRS if paired else _dtype_code(data.dtype)
     strides = (data.stride(axis) * data.itemsize for axis in (0, 1))
-    return data, _dtype_code(data.dtype), data.shape[0], cache.kv_heads, cache.head_dim, *strides
+    return data, dtype, data.shape[0], cache.kv_heads, cache.head_dim, *strides
 
 
 def _rows(rows: AttentionMetadata, count: int) -> tuple[Field, ...]:
@@ -302,7 +306,7 @@ class NativeOps(Ops):
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         count, width = k.shape[0], cache.kv_heads * cache.head_dim
         matrices = *_matrix(k, count, width), *_matrix(v, count, width)
-        self._call(Op.WRITE_KV, count, *matrices, *_cache(cache), *_rows(rows, count))
+        self._call(Op.WRITE_KV, count, *matrices, *_cache(cache, self.name), *_rows(rows, count))
 
     def attention(
         self,
@@ -318,5 +322,11 @@ class NativeOps(Ops):
         matrices = *_matrix(q, *q.shape), *_matrix(out, *q.shape)
         view = _checked(kv_head_of, torch.int32, heads), float(scale), window or 0
         self._call(
-            Op.ATTENTION, count, heads, *matrices, *_cache(cache), *_rows(rows, count), *view
+            Op.ATTENTION,
+            count,
+            heads,
+            *matrices,
+            *_cache(cache, self.name),
+            *_rows(rows, count),
+            *view,
         )

@@ -3,6 +3,8 @@
 // A sequence is cut at multiples of SPLIT. A query takes its softmax over each split alone, and
 // the splits are merged from first to last. Tokens that only a neighbour in the tile can see get
 // a share of exactly zero. So neither the neighbours nor who computed a split changes a bit.
+//
+// With a cache in pairs, queries and shares are rounded to bfloat16 too.
 #pragma once
 
 enum {
@@ -65,11 +67,19 @@ INLINE i64 end_seen(const struct attention *call, i64 row) {
     return (i64)call->rows.last_visible[row] + 1;
 }
 
+INLINE void add_terms(enum dtype dtype, int rows, bool fetching, struct tile tile, i64 count,
+                      tile_sums sums) {
+    if (fetching) return accumulate(dtype, rows, tile, 0, count, sums);
+    for (; count >= UNROLL; count -= UNROLL, advance(dtype, rows, &tile, UNROLL))
+        UNROLLED(k, UNROLL) add_term(dtype, rows, &tile, k, sums);
+    for (; count > 0; count--, advance(dtype, rows, &tile, 1)) add_term(dtype, rows, &tile, 0, sums);
+}
+
 // Scores [rows][SCORE_STRIDE], for whole pages.
-INLINE void score_tile(enum dtype dtype, int rows, struct reading reading, const float *queries,
-                       float *scores) {
+INLINE void score_tile(enum dtype dtype, int rows, bool fetching, struct reading reading,
+                       const float *queries, float *scores) {
     const char *const *blocks = reading.split->blocks;
-    const i64 keys = reading.head_dim * PANEL * size_of(dtype);
+    const i64 keys = bytes_of_panel(dtype, reading.head_dim);
     struct tile tile = {queries, QUERY_STRIDE, .pace = CACHE_LINE};
     for (i64 page = reading.first / PANEL; page * PANEL < reading.end; page += TILE_PANELS(rows)) {
         tile_sums sums;
@@ -78,18 +88,38 @@ INLINE void score_tile(enum dtype dtype, int rows, struct reading reading, const
             tile.next[p] = reading.following ? blocks[page + p] + keys : blocks[page + p + 1];
         }
         clear_sums(rows, sums);
-        accumulate(dtype, rows, tile, 0, reading.head_dim, sums);
+        add_terms(dtype, rows, fetching, tile, reading.head_dim / word_terms(dtype), sums);
         store_sums(rows, sums, scores + page * PANEL, SCORE_STRIDE);
     }
 }
 
+// Adds one token of a page in pairs, without the other one in its words.
+INLINE void add_half_pair(int rows, struct tile tile, i64 token, tile_sums sums) {
+    vec halves[MAX_TILE_PANELS][PARTS];
+    advance(BF16_PAIRS, rows, &tile, token / 2);
+    UNROLLED(p, TILE_PANELS(rows)) {
+        UNROLLED(j, PARTS)
+            halves[p][j] =
+                (vec)((bits)load_part(BF16_PAIRS, tile.panels[p], j) & 0xFFFFu << token % 2 * 16);
+        tile.panels[p] = (const char *)halves[p];
+    }
+    add_term(BF16_PAIRS, rows, &tile, 0, sums);
+}
+
+INLINE void add_part_of_page(enum dtype dtype, int rows, struct tile tile, i64 first, i64 end,
+                             tile_sums sums) {
+    const int terms = word_terms(dtype);
+    if (first % terms) add_half_pair(rows, tile, first, sums);
+    accumulate(dtype, rows, tile, CEIL_DIV(first, terms), end / terms, sums);
+    if (end % terms) add_half_pair(rows, tile, end - 1, sums);
+}
+
 // Shares times values, into [rows][VALUE_STRIDE]. It reads no token outside the range, since
 // zero times a stale NaN is NaN.
-INLINE void value_tile(enum dtype dtype, int rows, struct reading reading, const float *shares,
-                       float *values) {
+INLINE void value_tile(enum dtype dtype, int rows, bool fetching, struct reading reading,
+                       const float *shares, float *values) {
     const char *const *blocks = reading.split->blocks;
-    const i64 bytes = PANEL * PANEL * size_of(dtype),
-              keys = reading.head_dim * PANEL * size_of(dtype);
+    const i64 bytes = bytes_of_panel(dtype, PANEL), keys = bytes_of_panel(dtype, reading.head_dim);
     const i64 panels = CEIL_DIV(reading.head_dim, PANEL);
     struct tile tile = {.stride = SCORE_STRIDE, .pace = CACHE_LINE};
     for (i64 panel = 0; panel < panels; panel += TILE_PANELS(rows)) {
@@ -103,39 +133,67 @@ INLINE void value_tile(enum dtype dtype, int rows, struct reading reading, const
                 tile.next[p] = offset + (reading.following ? reading.following->blocks[page]
                                                            : blocks[page + 2] + keys);
             }
-            tile.rows = shares + at;
+            tile.rows = shares + at / word_terms(dtype);
             if (at >= reading.first && at + PANEL <= reading.end)
-                accumulate(dtype, rows, tile, 0, PANEL, sums);
+                add_terms(dtype, rows, fetching, tile, PANEL / word_terms(dtype), sums);
             else
-                accumulate(dtype, rows, tile, MAX(0, reading.first - at),
-                           MIN(PANEL, reading.end - at), sums);
+                add_part_of_page(dtype, rows, tile, MAX(0, reading.first - at),
+                                 MIN(PANEL, reading.end - at), sums);
         }
         store_sums(rows, sums, values + panel * PANEL, VALUE_STRIDE);
     }
 }
 
+// Most tiles of a prompt are full, and come after one that has fetched their split.
+#define SPECIALISE_FETCHING(function, dtype, rows, reading, ...)                                   \
+    if (rows == TILE_ROWS && !reading->following)                                                  \
+        function(dtype, TILE_ROWS, false, *reading, __VA_ARGS__);                                  \
+    else                                                                                           \
+        SPECIALISE_ROWS(function, dtype, rows, true, *reading, __VA_ARGS__)
+
+#define SPECIALISE_CACHE(function, dtype, ...)                                                     \
+    if (dtype == F32) {                                                                            \
+        SPECIALISE_FETCHING(function, F32, __VA_ARGS__)                                            \
+    } else if (dtype == F16) {                                                                     \
+        SPECIALISE_FETCHING(function, F16, __VA_ARGS__)                                            \
+    } else if (is_paired(dtype)) {                                                                 \
+        SPECIALISE_FETCHING(function, BF16_PAIRS, __VA_ARGS__)                                     \
+    } else {                                                                                       \
+        SPECIALISE_FETCHING(function, BF16, __VA_ARGS__)                                           \
+    }
+
 static __attribute__((noinline)) void score(enum dtype dtype, int rows,
                                             const struct reading *reading, const float *queries,
                                             float *scores) {
-    SPECIALISE(score_tile, dtype, rows, *reading, queries, scores);
+    SPECIALISE_CACHE(score_tile, dtype, rows, reading, queries, scores)
 }
 
 static __attribute__((noinline)) void weigh(enum dtype dtype, int rows,
                                             const struct reading *reading, const float *shares,
                                             float *values) {
-    SPECIALISE(value_tile, dtype, rows, *reading, shares, values);
+    SPECIALISE_CACHE(value_tile, dtype, rows, reading, shares, values)
 }
 
-// Turns `count` scores, a multiple of WAYS vectors, into shares, and returns their sum.
-INLINE float exponentiate(float *scores, i64 count, float top) {
-    vec total = splat(0);
-    for (i64 i = 0; i < count; i += WAYS * LANES) {
+// Stores two vectors from term `at` on, in the form in which a tile multiplies them with the cache.
+INLINE void store_operand(bool paired, float *row, i64 at, vec first, vec second) {
+#ifdef MULTIPLIES_PAIRS
+    if (paired) return store(row + at / 2, round_to_pairs(first, second));
+#endif
+    (void)paired, store(row + at, first), store(row + at + LANES, second);
+}
+
+// Turns scores into shares, between multiples of WAYS vectors, and returns their sum.
+INLINE float exponentiate(bool paired, float *scores, i64 from, i64 to, float top) {
+    vec totals[PARTS] = {0};
+    for (i64 i = from; i < to; i += WAYS * LANES) {
         vec shares[WAYS];
         UNROLLED(w, WAYS) shares[w] = load(scores + i + w * LANES) - top;
         raise_two(shares, WAYS);
-        UNROLLED(w, WAYS) store(scores + i + w * LANES, shares[w]), total += shares[w];
+        UNROLLED(w, WAYS) totals[w % PARTS] += shares[w];
+        UNROLLED(w, WAYS / 2)
+            store_operand(paired, scores, i + 2 * w * LANES, shares[2 * w], shares[2 * w + 1]);
     }
-    return sum_of_lanes(total);
+    return sum_of_parts(totals);
 }
 
 // A partial with a total of 0 is empty, and its values are not read.
@@ -178,7 +236,8 @@ static void attend_tile(const struct attention_job *job, const struct group *gro
         for (i64 t = MAX(ends[i], from); t < to; t++) scores[i][t] = MINUS_INFINITY;
         tops[i] = firsts[i] < ends[i] ? largest_of(scores[i] + from, to - from) : 0;
     }
-    for (int i = 0; i < rows; i++) totals[i] = exponentiate(scores[i] + from, to - from, tops[i]);
+    for (int i = 0; i < rows; i++)
+        totals[i] = exponentiate(is_paired(call->cache.dtype), scores[i], from, to, tops[i]);
     weigh(call->cache.dtype, rows, &reading, scores[0], values[0]);
     for (int i = 0; i < rows; i++)
         merge(partial_at(partials, job->width, query + i), tops[i], totals[i], values[i],
@@ -205,6 +264,23 @@ static struct split split_after(const struct attention_job *job, const struct gr
     return find_split(job->call, group + 1, group[1].first & -SPLIT);
 }
 
+INLINE float *head_of(const struct attention *call, struct matrix matrix,
+                      const struct group *group, i64 query) {
+    return row_of(matrix, group->row + query / group->heads) +
+           (group->head + query % group->heads) * call->cache.head_dim;
+}
+
+// A group's queries and results lie a row apart, which no CPU foresees.
+INLINE void prefetch_ends(const struct attention_job *job, const struct group *group, i64 first,
+                          i64 end) {
+    const struct attention *call = job->call;
+    const struct group *next = MIN(group + 1, job->groups + job->group_count - 1);
+    for (i64 query = first; query < end; query++) {
+        prefetch_floats(head_of(call, call->out, group, query), call->cache.head_dim);
+        prefetch_floats(head_of(call, call->q, next, query), call->cache.head_dim);
+    }
+}
+
 // Fills `partials`, one for each of the group's queries, from the positions `start` up to `end`.
 static void attend(const struct attention_job *job, const struct group *group, i64 start, i64 end,
                    char *partials) {
@@ -213,16 +289,18 @@ static void attend(const struct attention_job *job, const struct group *group, i
     const float scale = call->scale * LOG2_E;
     _Alignas(64) float queries[GROUP_QUERIES * QUERY_STRIDE];
     for (i64 i = 0; i < count; i++) {
-        const float *q = row_of(call->q, group->row + i / group->heads);
-        q += (group->head + i % group->heads) * n;
-        for (i64 d = 0; d < n; d += LANES)
-            store_some(queries + i * QUERY_STRIDE + d, n - d, load_some(q + d, n - d, 0) * scale);
+        const float *q = head_of(call, call->q, group, i);
+        for (i64 d = 0; d < n; d += 2 * LANES)
+            store_operand(is_paired(call->cache.dtype), queries + i * QUERY_STRIDE, d,
+                          load_some(q + d, n - d, 0) * scale,
+                          load_some(q + d + LANES, n - d - LANES, 0) * scale);
         partial_at(partials, job->width, i)->total = 0;
     }
     for (struct split split = find_split(call, group, start); start < end; start += SPLIT) {
         const struct split following = split_after(job, group, start);
         for (i64 query = 0, height; query < count; query += height) {
             height = tile_height(count - query);
+            if (start + SPLIT >= end) prefetch_ends(job, group, query, query + height);
             attend_tile(job, group, &split, &following, query, height, queries, partials);
         }
         split = following;

@@ -1,8 +1,21 @@
 // The KV cache. Keys and values both lie as panels, so that attention is two tile products.
+// In pairs, a word holds two consecutive terms: numbers of a key, or the values of two tokens.
 #pragma once
 
-INLINE i64 key_bytes(const struct cache *cache) {
-    return cache->head_dim * PANEL * size_of(cache->dtype);
+// Never where the instructions for pairs are missing, so that no code for them is made there.
+INLINE bool is_paired(enum dtype dtype) {
+#ifdef MULTIPLIES_PAIRS
+    return dtype == BF16_PAIRS;
+#else
+    return (void)dtype, false;
+#endif
+}
+
+// How many of a product's terms lie in one word of a panel.
+INLINE int word_terms(enum dtype dtype) { return 1 + is_paired(dtype); }
+
+INLINE i64 bytes_of_panel(enum dtype dtype, i64 depth) {
+    return depth * PANEL * size_of(dtype) / word_terms(dtype);
 }
 
 INLINE char *block_of(const struct cache *cache, i64 kv_head, i64 page) {
@@ -34,9 +47,9 @@ INLINE uint32_t bits_of(float x) {
 }
 
 // Both round to nearest, ties to even.
-INLINE uint16_t to_bf16(float x) {
-    uint32_t u = bits_of(x);
-    return x != x ? 0x7FC0 : (u + 0x7FFF + (u >> 16 & 1)) >> 16;
+INLINE bits to_bf16(vec x) {
+    const bits u = (bits)x, number = (bits)(x == x);
+    return ((u + 0x7FFF + (u >> 16 & 1)) >> 16 & number) | (0x7FC0 & ~number);
 }
 
 INLINE uint16_t to_f16(float x) {
@@ -47,37 +60,57 @@ INLINE uint16_t to_f16(float x) {
     return sign | (u - (112u << 23) + 0xFFF + (u >> 13 & 1)) >> 13;
 }
 
-INLINE void put(enum dtype dtype, char *panels, i64 index, float x) {
+// Rounds a head to the dtype, with zeros up to a whole panel. Each number gets a word.
+INLINE void narrow(enum dtype dtype, const float *x, i64 count, uint32_t *out) {
+    for (i64 d = 0; d < ROUND_UP(count, PANEL); d += LANES) {
+        const vec some = load_some(x + d, count - d, 0);
+        store(out + d, dtype == F32 || dtype == F16 ? some : (vec)to_bf16(some));
+        if (dtype == F16) UNROLLED(i, LANES) out[d + i] = to_f16(some[i]);
+    }
+}
+
+// Stores nothing else: in pairs, the word's other half may be another thread's.
+INLINE void put(enum dtype dtype, char *panel, i64 term, i64 column, uint32_t number) {
+    const i64 place = dtype == BF16_PAIRS ? ((term >> 1) * PANEL + column) * 2 + (term & 1)
+                                          : term * PANEL + place_of(dtype, column);
     if (dtype == F32)
-        ((float *)panels)[index] = x;
+        ((uint32_t *)panel)[place] = number;
     else
-        ((uint16_t *)panels)[index] = dtype == BF16 ? to_bf16(x) : to_f16(x);
+        ((uint16_t *)panel)[place] = number;
 }
 
-INLINE void write_head(enum dtype dtype, const struct cache *cache, char *keys, i64 token,
-                       const float *k, const float *v) {
-    const i64 n = cache->head_dim;
-    char *values = keys + key_bytes(cache);
-    for (i64 d = 0; d < n; d++) put(dtype, keys, d * PANEL + place_of(dtype, token), k[d]);
-    for (i64 d = 0; d < n; d += PANEL)
-        UNROLLED(j, PANEL)
-            put(dtype, values, (d + token) * PANEL + place_of(dtype, j), d + j < n ? v[d + j] : 0);
+INLINE void write_head(enum dtype dtype, i64 n, char *keys, i64 token, const float *k,
+                       const float *v) {
+    uint32_t numbers[MAX_HEAD_DIM];
+    narrow(dtype, k, n, numbers);
+    for (i64 d = 0; d < n; d += word_terms(dtype))
+        UNROLLED(half, word_terms(dtype)) put(dtype, keys, d + half, token, numbers[d + half]);
+    narrow(dtype, v, n, numbers);
+    char *values = keys + bytes_of_panel(dtype, n);
+    for (i64 d = 0; d < n; d += PANEL, values += bytes_of_panel(dtype, PANEL))
+        UNROLLED(j, PANEL) put(dtype, values, token, j, numbers[d + j]);
 }
 
-static void write_kv_row(const void *argument, i64 row) {
+INLINE void prefetch_floats(const float *x, i64 count) {
+    for (i64 i = 0; i < count; i += CACHE_LINE / sizeof *x) __builtin_prefetch(x + i, 0, 2);
+}
+
+// A task is one head of PANEL rows. In a prompt they share a block, which then stays in L1.
+static void write_kv_task(const void *argument, i64 task) {
     const struct write_kv *call = argument;
     const struct cache *cache = &call->cache;
-    i64 position = call->rows.positions[row], token = position % PANEL;
-    if (is_padding(&call->rows, row)) return;
-    for (i64 head = 0; head < cache->kv_heads; head++) {
+    const i64 head = task % cache->kv_heads, first = task / cache->kv_heads * PANEL;
+    const i64 n = cache->head_dim;
+    for (i64 row = first; row < MIN(first + PANEL, call->count); row++) {
+        if (is_padding(&call->rows, row)) continue;
+        const i64 position = call->rows.positions[row], token = position % PANEL;
         char *block = block_of(cache, head, pages_of(&call->rows, row)[position / PANEL]);
-        const float *k = row_of(call->k, row) + head * cache->head_dim;
-        const float *v = row_of(call->v, row) + head * cache->head_dim;
-        switch (cache->dtype) {
-        case F32: write_head(F32, cache, block, token, k, v); break;
-        case F16: write_head(F16, cache, block, token, k, v); break;
-        default: write_head(BF16, cache, block, token, k, v);
-        }
+        const float *k = row_of(call->k, row) + head * n, *v = row_of(call->v, row) + head * n;
+        prefetch_floats(k + n, n), prefetch_floats(v + n, n); // for the next task
+        if (cache->dtype == F32) write_head(F32, n, block, token, k, v);
+        if (cache->dtype == F16) write_head(F16, n, block, token, k, v);
+        if (cache->dtype == BF16) write_head(BF16, n, block, token, k, v);
+        if (is_paired(cache->dtype)) write_head(BF16_PAIRS, n, block, token, k, v);
     }
 }
 
@@ -88,6 +121,6 @@ static enum status write_kv(const struct write_kv *call, int threads) {
         if (!is_padding(&call->rows, row) && !is_mapped(cache, &call->rows, row, position, position))
             return BAD_INDEX;
     }
-    return for_rows(write_kv_row, call, call->count, 8 * cache->kv_heads * cache->head_dim,
-                    threads);
+    return for_rows(write_kv_task, call, CEIL_DIV(call->count, PANEL) * cache->kv_heads,
+                    8 * MIN(call->count, PANEL) * cache->head_dim, threads);
 }

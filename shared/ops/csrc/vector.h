@@ -51,12 +51,16 @@ INLINE void store_some(float *p, i64 left, vec v) {
     }
 }
 
+// Each lane trades places with the one that far away. Compilers make one shuffle of it.
+INLINE vec swapped(vec v, int distance) {
+    vec other = v;
+    UNROLLED(i, LANES) other[i] = v[i ^ distance];
+    return other;
+}
+
 INLINE float sum_of_lanes(vec v) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLLED(level, __builtin_ctz(LANES))
-        UNROLLED(i, LANES / 2 >> level) lanes[i] += lanes[i + (LANES / 2 >> level)];
-    return lanes[0];
+    UNROLLED(level, __builtin_ctz(LANES)) v += swapped(v, LANES / 2 >> level);
+    return v[0];
 }
 
 // A long sum is PANEL partial sums, of which term `i` joins number `i % PANEL`. They lie across
@@ -75,11 +79,10 @@ INLINE float sum_of_parts(const vec *parts) {
     for (i64 i##_panel = 0; i##_panel < (count); i##_panel += PANEL)                               \
         UNROLL_FULLY for (i64 part = 0, i = i##_panel; part < PARTS; part++, i += LANES)
 
+INLINE vec larger(vec a, vec b);
+
 // Never -0, or the order of the lanes would choose between the two zeros.
 INLINE float largest_lane(vec v) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLLED(level, __builtin_ctz(LANES))
-        UNROLLED(i, LANES / 2 >> level) lanes[i] = MAX(lanes[i], lanes[i + (LANES / 2 >> level)]);
-    return lanes[0] + 0;
+    UNROLLED(level, __builtin_ctz(LANES)) v = larger(v, swapped(v, LANES / 2 >> level));
+    return v[0] + 0;
 }

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -25,6 +26,7 @@ class Sequence:
         self.q = torch.randn(tokens, len(kv_head_of) * head_dim)
         self.k, self.v = torch.randn(2, tokens, (max(kv_head_of) + 1) * head_dim)
         self.last_visible = torch.arange(tokens)
+        self.paired = (ops.name, dtype, head_dim % 2) == ("avx512bf16", torch.bfloat16, 0)
         self.forget()
 
     def forget(self):
@@ -62,6 +64,9 @@ class Sequence:
             return x.double().unflatten(1, (-1, self.head_dim)).transpose(0, 1)
 
         q = heads(rounded(self.ops, self.q, self.dtype))
+        if self.paired:  # which rounds a query after scaling it
+            scale = SCALE * torch.tensor(math.log2(math.e)).item()
+            q = heads((self.q * scale).bfloat16()) / scale
         values = self.v if values is None else values
         k, v = (heads(x.to(self.dtype))[self.kv_head_of] for x in (self.k, values))
         at = torch.arange(len(self.q))
@@ -74,12 +79,12 @@ class Sequence:
 
 @pytest.mark.parametrize(
     ("head_dim", "kv_head_of"),
-    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (512, [0, 0]), (8, [0] * 7)],
+    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (512, [0, 0]), (8, [0] * 7), (5, [0])],
 )
 def test_attention_matches_float64(ops, dtype, head_dim, kv_head_of):
     sequence = Sequence(ops, dtype, SPLIT + 19, head_dim, kv_head_of)
     start, allowed = SPLIT - (3 if INTERPRETED else 36), 3e-5
-    if ops.name == "triton":  # which rounds each share of the softmax to the dtype
+    if ops.name == "triton" or sequence.paired:  # each share of the softmax is rounded
         allowed += torch.finfo(dtype).eps / 2 * sequence.expected(sequence.v.abs())[start:]
     assert ((sequence.run(50, start) - sequence.expected()[start:]).abs() <= allowed).all()
 
@@ -89,6 +94,20 @@ def test_a_window_and_a_bidirectional_span_decide_what_is_seen(ops, window):
     sequence = Sequence(ops, torch.float32, SPLIT + 44, window=window)
     sequence.last_visible[SPLIT - 16 : SPLIT + 14] = SPLIT + 13
     torch.testing.assert_close(sequence.run(100, SPLIT - 56), sequence.expected()[SPLIT - 56 :])
+
+
+@pytest.mark.parametrize("window", [1, 2, 7, 20])
+def test_no_token_outside_a_rows_view_is_read(ops, dtype, window):
+    """In pairs, such a token may share its words with the first or the last that is seen."""
+    sequence = Sequence(ops, dtype, 34, window=window)
+    expected = sequence.run(2, 32)
+    for row in 32, 33:
+        sequence.forget()
+        sequence.write(torch.arange(row + 1 - window, row + 1))
+        assert torch.equal(sequence.attend([row])[0], expected[row - 32])
+    sequence.forget()
+    sequence.write(torch.arange(34 - window, 33))
+    assert sequence.attend([33]).isnan().all()
 
 
 def test_pages_behind_the_window_may_be_gone(ops):
