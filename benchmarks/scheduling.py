@@ -11,20 +11,26 @@ import typer
 
 from decoder_service.plan import Sample, StepResult
 from decoder_service.scheduler.blocks import BlockPool
+from decoder_service.scheduler.drafts import DraftLimits
 from decoder_service.scheduler.scheduler import Scheduler, SchedulerLimits
 from decoder_service.scheduler.sequence import Sequence
+from decoder_service.startup import GPU_ROWS_AT_FULL_RATE
 from shared.model.paging import pages_for
 from shared.region import Geometry, Region
+from splitserve.settings import DecoderSettings
 
 VOCABULARY = 49_280
 
 
 def step_times_ms(region: Region, running: int, steps: int) -> list[float]:
-    """With one step always in flight, as under async scheduling."""
+    """With one step always in flight, as under async scheduling. No token is worth a draft."""
     generator = random.Random(0)
     max_length = 2 * steps + 1024
     limits = SchedulerLimits(
-        step_tokens=2 * running, sequences=running, kv_pages=running * pages_for(max_length)
+        step_tokens=2 * running,
+        sequences=running,
+        kv_pages=running * pages_for(max_length),
+        drafts=DraftLimits(tokens=DecoderSettings.speculate, full_rate_rows=GPU_ROWS_AT_FULL_RATE),
     )
     scheduler = Scheduler(limits, BlockPool(1, region.geometry.block_rows, region))
     for _ in range(running):

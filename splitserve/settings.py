@@ -180,7 +180,7 @@ class DecoderSettings(ServiceSettings):
     speculate: Annotated[
         int,
         Flag("The most draft tokens for a sequence in one step; 0 turns it off.", least=0, most=64),
-    ] = 0
+    ] = 15
 
     memory_fraction: Annotated[
         float | None,

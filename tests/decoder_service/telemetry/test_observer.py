@@ -158,7 +158,8 @@ async def test_a_preemption_is_an_event_and_its_recomputation_adds_no_span(tiny)
 async def test_a_stream_beside_a_long_prefill_differs_from_one_alone(tiny, overlapped):
     stream, long = chat("Hello.", max_tokens=100, ignore_eos=True), chat(STORY * 10, max_tokens=1)
     with exported() as collector:
-        async with engine_on(tiny, async_scheduling=overlapped, prefix_cache=False) as engine:
+        settings = {"async_scheduling": overlapped, "prefix_cache": False, "speculate": 0}
+        async with engine_on(tiny, **settings) as engine:
             alone, first = await traced(engine, stream), scrape_of(engine)
             beside, headers = new_trace()
             with engine.observer.call("call", headers.items(), "test"):
@@ -174,7 +175,7 @@ async def test_a_stream_beside_a_long_prefill_differs_from_one_alone(tiny, overl
             prompt, last = (await prefill).usage.prompt_tokens, scrape_of(engine)
 
     alone, beside = pace_of(collector, alone), pace_of(collector, beside)
-    assert alone["steps"] == beside["steps"] == 99
+    assert alone["steps"] == beside["steps"] == 99 and not alone["draft_tokens"]
     assert (alone["other_prompt_tokens"], beside["other_prompt_tokens"]) == (0, prompt)
     assert alone["longest_gap_s"] > 0 and beside["longest_gap_s"] > 0.1
 
@@ -183,6 +184,29 @@ async def test_a_stream_beside_a_long_prefill_differs_from_one_alone(tiny, overl
     assert last("splitserve_iteration_tokens_total_sum") == 2 * (usage.prompt_tokens + 99) + prompt
     assert last("splitserve_inter_token_latency_seconds_count") == 2 * 99
     assert last("splitserve_inter_token_latency_seconds_sum") > beside["longest_gap_s"]
+
+
+@asynchronous
+async def test_drafts_are_counted_and_the_tokens_after_a_stop_are_not(tiny):
+    with exported() as collector:
+        async with engine_on(tiny) as engine:
+            same = chat("Hello.", max_tokens=60, ignore_eos=True, allowed_token_ids=(300,))
+            whole = await traced(engine, same)
+            counts = scrape_of(engine)
+            text = (await answer(engine, same)).text
+            stop = text[: len(text) // 60 * 25]
+            stopped = await answer(
+                engine, replace(same, sampling=replace(same.sampling, stop=(stop,)))
+            )
+            generated = scrape_of(engine)("splitserve_generated_tokens_total")
+
+    pace = pace_of(collector, whole)
+    assert pace["steps"] + pace["accepted_tokens"] == 59 and pace["steps"] < 20
+    assert counts("splitserve_spec_decode_num_accepted_tokens_total") == pace["accepted_tokens"]
+    assert counts("splitserve_spec_decode_num_draft_tokens_total") == pace["draft_tokens"]
+    assert counts("splitserve_inter_token_latency_seconds_count") == 59
+    assert stopped.usage.completion_tokens == len(stopped.token_ids) == 25
+    assert generated == 60 + 60 + 25
 
 
 @asynchronous

@@ -138,7 +138,8 @@ def test_a_streams_trace_shows_the_long_prompt_that_it_ran_beside(observed, tmp_
         spans = whole_trace(collector, trace_id, f"POST {CHAT}")
         [decode], [chat] = named(spans, "decode"), named(spans, "chat tiny")
         pace = decode.attributes
-        assert pace["splitserve.steps"] == chat.attributes["gen_ai.usage.output_tokens"] - 1
+        gained = pace["splitserve.steps"] + pace["splitserve.accepted_tokens"]
+        assert gained == chat.attributes["gen_ai.usage.output_tokens"] - 1
         assert 0 < pace["splitserve.longest_gap_s"] < (decode.end - decode.start) / 1e9
         computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
         assert pace["splitserve.other_prompt_tokens"] == computed
