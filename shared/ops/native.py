@@ -45,7 +45,8 @@ def _dtype_code(dtype: torch.dtype) -> int:
 
 def _weight(weight: Weight) -> tuple[Field, ...]:
     sizes = weight.out_features, weight.in_features
-    dtype = torch.float32 if weight.scaling else weight.dtype
+    widened = weight.scaling and weight.scaling.encoding.kind != "int4"
+    dtype = torch.float32 if widened else weight.dtype
     return weight.data, weight.bias, _dtype_code(dtype), *sizes, weight.gated
 
 

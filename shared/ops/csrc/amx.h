@@ -126,8 +126,9 @@ static void amx_tasks(const void *argument, struct tasks *tasks) {
 #include "amx_integer.h"
 
 enum status run_amx(const struct call *call, int threads) {
-    if (call->op == LINEAR && suits_integer_amx(&call->linear))
-        return linear(amx_integer_tasks, &call->linear, threads);
-    if (call->op != LINEAR || call->linear.weight.dtype != BF16) return RUN(call, threads);
-    return linear(amx_tasks, &call->linear, threads);
+    if (call->op != LINEAR) return run_avx512bf16(call, threads);
+    const struct linear *product = &call->linear;
+    if (suits_integer_amx(product)) return linear(amx_integer_tasks, product, threads);
+    if (product->scaling.kind || product->weight.dtype != BF16) return run_avx512bf16(call, threads);
+    return linear(amx_tasks, product, threads);
 }

@@ -14,7 +14,7 @@
 #endif
 #endif
 
-#define RUN run_avx512bf16
+#define RUN run_common // all but the products that the last two headers add
 #define MULTIPLIES_PAIRS
 #include "avx512.h"
 
@@ -24,8 +24,14 @@ INLINE vec fused_pairs(vec a, vec b, vec c) {
 
 INLINE vec round_to_pairs(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
 
+// Each 16 bits of `places` pick 16 of `table`, by their lowest five.
+INLINE vec permute_halves(vec table, bits places) {
+    return (vec)_mm512_permutexvar_epi16((__m512i)places, (__m512i)table);
+}
+
 #include "kernels.h"
 
+#include "int4_pairs.h"
 #include "amx.h"
 
 #if defined(__clang__) && !defined(EMULATED)

@@ -65,8 +65,9 @@ struct pack {
     const char *source, *up_source; // [columns][depth]
 };
 
-// Of a quantised weight, whose dtype is F32 and whose data is [panels][words][PANEL]. A word has
-// consecutive codes of one column, the first lowest: 32 bits of integers, or 16 bits of FP8.
+// Of a quantised weight, whose data is [panels][words][PANEL]. A word has consecutive codes of one
+// column, the first lowest: 32 bits of integers, or 16 bits of FP8. Its dtype is the model's for
+// INT4, and else F32.
 // W8A8 has its scales in pairs of bfloat16: see integer.h.
 struct scaling {
     i64 kind, group_terms;

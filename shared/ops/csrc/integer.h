@@ -9,7 +9,7 @@ enum {
     GROUP_VECTORS = GROUP_TERMS / LANES,
     GROUP_BYTES = GROUP_TERMS * PANEL, // of a panel
     DOT_ROWS = 6,                      // of a tile, as SPECIALISE_ROWS has them
-    NEAR_GROUPS = 4,
+    NEAR_LINES = 32,
 };
 
 // A group of one row's inputs. A tile has its rows side by side: [groups][rows].
@@ -173,11 +173,18 @@ INLINE const struct input_group *input_of(enum dots dots, const char *inputs, in
 // Vectors across a tile. Each takes two registers a row: a group's sum, and the total.
 INLINE int dot_vectors(int rows) { return rows <= (LANES == 16 ? 3 : 1) ? 4 : 2; }
 
-// What a tile prefetches: for each line of a panel, one at `next`, which moves on by `pace` bytes.
-// It starts `groups` ahead in the same panel, and goes on into the next strip.
+// For each line that a tile reads of a panel, it prefetches one. It starts that many `lines` ahead,
+// moves on by `pace` bytes, and goes from the panel's end into the next strip.
 struct prefetch {
-    i64 groups, pace;
+    i64 lines, pace;
 };
+
+// One or two rows prefetch just ahead. More take turns, tile by tile, at the next strip.
+INLINE struct prefetch prefetch_of(struct block block, i64 tile, i64 panel_bytes) {
+    const i64 lines = panel_bytes / CACHE_LINE, tiles = CEIL_DIV(block.rows, DOT_ROWS);
+    if (block.rows <= 2) return (struct prefetch){MIN(NEAR_LINES, lines), CACHE_LINE};
+    return (struct prefetch){lines + lines * tile / tiles, CEIL_DIV(CACHE_LINE, tiles)};
+}
 
 // `out` is [rows][STRIP].
 INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, const char *inputs,
@@ -187,8 +194,8 @@ INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, c
     for (int first = 0; first < VECTORS; first += vectors) {
         const char *x = inputs;
         const char *codes = strip.codes + first / PARTS * bytes + first % PARTS * sizeof(vec);
-        const char *next = codes + ahead.groups * GROUP_BYTES;
-        const i64 turn = MAX(strip.groups - ahead.groups, 0);
+        const char *next = codes + ahead.lines * CACHE_LINE;
+        const i64 turn = MAX(strip.groups - ahead.lines * CACHE_LINE / GROUP_BYTES, 0);
         vec totals[DOT_ROWS][VECTORS];
         UNROLLED(i, rows)
             UNROLLED(j, vectors) totals[i][j] = splat(0);
@@ -261,13 +268,10 @@ static void integer_tasks(const void *argument, struct tasks *tasks) {
                 quantize_tile(dots, call, block.first + row, height, inputs + row * row_bytes);
             }
         }
-        // As in linear.h, a few rows prefetch just ahead, and more take turns at the next strip.
         const struct integer_strip coded = find_integer_strip(call, block.group, strip);
-        const i64 tiles = CEIL_DIV(block.rows, DOT_ROWS);
-        struct prefetch ahead = {MIN(NEAR_GROUPS, groups), CEIL_DIV(CACHE_LINE, tiles)};
         for (i64 row = 0, tile = 0, height; row < block.rows; row += height, tile++) {
             _Alignas(64) float sums[DOT_ROWS * STRIP];
-            if (block.rows > 2) ahead.groups = groups + groups * tile / tiles;
+            const struct prefetch ahead = prefetch_of(block, tile, groups * GROUP_BYTES);
             height = tile_height(block.rows - row);
             multiply_integers(dots, height, &coded, inputs + row * row_bytes, ahead, sums);
             finish_strip(call, block.first + row, height, strip, sums);

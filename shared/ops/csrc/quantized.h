@@ -32,6 +32,20 @@ INLINE vec carried(bits words, int place, int width) {
     return (vec)((words & ((1u << width) - 1) << place) | (bits)splat(carrier(place)));
 }
 
+#if LANES == 8
+// AVX2 lacks the registers, and the instruction, that make carriers cheap. It subtracts 4-bit zero
+// points four at a time, in bytes, and converts each difference from the top of its lane.
+INLINE vec widen_nibble(bits words, int k, bits zero_bytes, vec scale) {
+    const __m256i codes = (__m256i)(words >> k % 2 * 4 & 0x0F0F0F0F);
+    const bits byte = ((bits){0, 4, 8, 12, 0, 4, 8, 12} + k / 2) << 24 | 0x808080;
+    const bits all = (bits)_mm256_sub_epi8(codes, (__m256i)zero_bytes);
+    const bits one = k / 2 == 0   ? all << 24
+                     : k / 2 == 3 ? all & 0xFF000000
+                                  : (bits)_mm256_shuffle_epi8((__m256i)all, (__m256i)byte);
+    return _mm256_cvtepi32_ps((__m256i)one) * scale;
+}
+#endif
+
 // Term `k` of a line, for the columns of one vector.
 INLINE vec widen_code(enum codes kind, const char *line, int part, int k, vec zero, vec scale) {
     if (kind == FP8) {
@@ -41,30 +55,47 @@ INLINE vec widen_code(enum codes kind, const char *line, int part, int k, vec ze
         moved = (k % 2 ? pair : pair << 8) >> 1 & (int16_t)0xBF80;
         return widen_f16((const char *)&moved) * scale;
     }
+#if LANES == 8
+    if (kind == INT4)
+        return widen_nibble((bits)load(line + part * sizeof(vec)), k, (bits)zero, scale);
+#endif
     const int first_bit = k * code_bits(kind), place = first_bit % 16;
     const bits words = (bits)load(line + part * sizeof(vec)) >> (first_bit - place);
     return (carried(words, place, code_bits(kind)) - (zero + carrier(place))) * scale;
 }
 
+// Of the strip's vector `j`. This and `group_zeros` also prefetch the same of the next strip.
+INLINE vec group_scales(const struct coded_strip *strip, int j, i64 group) {
+    const float *scales = strip->scales + (j / PARTS * strip->groups + group) * PANEL;
+    __builtin_prefetch(scales + strip->groups * STRIP, 0, 2);
+    return load(scales + j % PARTS * LANES);
+}
+
+INLINE vec group_zeros(const struct coded_strip *strip, int j, i64 group) {
+    const i64 words = CEIL_DIV(strip->groups, 4);
+    const uint32_t *zeros = strip->zeros + (j / PARTS * words + group / 4) * PANEL;
+    __builtin_prefetch(zeros + words * STRIP, 0, 2);
+    return carried((bits)load(zeros + j % PARTS * LANES) >> (int)(group % 4 * 8), 0, 8) -
+           carrier(0);
+}
+
 INLINE void load_group(enum codes kind, const struct coded_strip *strip, i64 group, vec *zeros,
                        vec *scales) {
-    const i64 words = CEIL_DIV(strip->groups, 4);
     UNROLLED(j, VECTORS) {
-        const i64 panel = j / PARTS, column = j % PARTS * LANES;
-        const float *scale = strip->scales + (panel * strip->groups + group) * PANEL + column;
-        __builtin_prefetch(scale + strip->groups * STRIP, 0, 2);
-        scales[j] = kind == FP8 ? load(scale) * 256 : load(scale);
+        scales[j] = group_scales(strip, j, group);
+        if (kind == FP8) scales[j] *= 256;
         zeros[j] = splat(1 << (code_bits(kind) - 1));
-        if (kind != FP8 && strip->zeros) {
-            const uint32_t *zero = strip->zeros + (panel * words + group / 4) * PANEL + column;
-            __builtin_prefetch(zero + words * STRIP, 0, 2);
-            zeros[j] = carried((bits)load(zero) >> (int)(group % 4 * 8), 0, 8) - carrier(0);
-        }
+        if (kind != FP8 && strip->zeros) zeros[j] = group_zeros(strip, j, group);
+#if LANES == 8
+        if (kind != INT4) continue;
+        zeros[j] = (vec)((bits)_mm256_cvtps_epi32(zeros[j]) * 0x01010101), scales[j] *= 0x1p-24f;
+#endif
     }
 }
 
 // Widens the terms from `first` up to `end`, and prefetches the same of the next strip. `out` gets
-// the sums of that many `rows` [rows][STRIP], or with none the weights [panels][CHUNK_TERMS][PANEL].
+// the sums of that many `rows` [rows][STRIP], or with none the weights
+// [panels][CHUNK_TERMS][PANEL].
 INLINE void widen_terms(enum codes kind, int rows, const struct coded_strip *strip, i64 first,
                         i64 end, const float *x, i64 stride, float *out) {
     const i64 bytes = strip->panel_bytes, step = line_terms(kind);
@@ -148,18 +179,22 @@ static struct coded_strip find_strip(const struct linear *call, i64 expert, i64 
     };
 }
 
-// With the terms in the order of the codes, and zeros for their padding.
+// A row of the block with its terms in the order of the codes: where it is, or else in `spare`.
+static const float *ordered_terms(const struct linear *call, struct block block, i64 row,
+                                  float *spare) {
+    const float *x = input_at(call, block.first + row);
+    if (!call->scaling.order) return x;
+    const int32_t *order = call->scaling.order + block.group * call->weight.depth;
+    for (i64 k = 0; k < call->weight.depth; k++) spare[k] = x[order[k]];
+    return spare;
+}
+
+// With zeros for the padding of the codes.
 static void copy_terms(const struct linear_job *job, struct block block, float *copy) {
-    const struct linear *call = job->call;
-    const i64 depth = call->weight.depth;
+    const i64 depth = job->call->weight.depth;
     for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
-        const float *x = input_at(call, block.first + i);
-        if (call->scaling.order) {
-            const int32_t *order = call->scaling.order + block.group * depth;
-            for (i64 k = 0; k < depth; k++) copy[k] = x[order[k]];
-        } else {
-            memcpy(copy, x, depth * sizeof *x);
-        }
+        const float *x = ordered_terms(job->call, block, i, copy);
+        if (x != copy) memcpy(copy, x, depth * sizeof *x);
         memset(copy + depth, 0, WORD_TERMS * sizeof *x);
     }
 }

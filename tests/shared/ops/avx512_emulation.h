@@ -52,6 +52,12 @@ static __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
     LANEWISE(__m512bh, 32, rounded(i < 16 ? b[i] : a[i - 16]));
 }
 
+static __m512i _mm512_permutexvar_epi16(__m512i places, __m512i table) {
+    __m512bh r;
+    for (int i = 0; i < 32; i++) r[i] = ((__m512bh)table)[((__m512bh)places)[i] % 32];
+    return (__m512i)r;
+}
+
 static __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
     LANEWISE(__m512, 16,
              c[i] + widened(a[2 * i + 1]) * widened(b[2 * i + 1]) +

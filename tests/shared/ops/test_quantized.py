@@ -42,6 +42,18 @@ def agree(actual, of_floats):
     return torch.equal(actual, of_floats)
 
 
+def in_pairs(ops, matrix):
+    """Whether the product rounds its input to bfloat16, and scales each group's sum."""
+    form = matrix.scaling.encoding.kind, matrix.scaling.dtype
+    return ops.name in ("amx", "avx512bf16") and form == ("int4", torch.bfloat16)
+
+
+def check_pairs(actual, x, matrix, bias=0):
+    """Against float64, a hundred times closer than rounding the weights or not rounding `x`."""
+    expected = x.bfloat16().double() @ matrix.widened().double().T + bias
+    torch.testing.assert_close(actual.double(), expected, atol=1e-5, rtol=1e-6)
+
+
 def reordered(matrix, order):
     return replace(matrix, scaling=replace(matrix.scaling, order=order.int()))
 
@@ -50,8 +62,11 @@ def reordered(matrix, order):
 def test_a_row_has_the_bits_of_the_widened_weights_in_any_batch(ops, dtype, encoding):
     x, bias, matrix = torch.randn(15, DEPTH), torch.randn(70), seeded(70, DEPTH, encoding, dtype)
     weight, expected = ops.pack(matrix, bias), linear(ops, x, ops.pack(matrix, bias))
-    assert agree(expected, linear(ops, x, ops.pack(widened(ops, matrix), bias)))
-    for rows in (1,) if INTERPRETED else (1, 2, 3, 4, 5):
+    if in_pairs(ops, matrix):
+        check_pairs(expected, x, matrix, bias)
+    else:
+        assert agree(expected, linear(ops, x, ops.pack(widened(ops, matrix), bias)))
+    for rows in (1,) if INTERPRETED else (1, 2, 3, 4, 5, 6):
         assert torch.equal(linear(ops, x[:rows], weight), expected[:rows])
     assert torch.equal(linear(ops, x, ops.pack(matrix[3:40], bias[3:40])), expected[:, 3:40])
 
@@ -71,8 +86,24 @@ def test_experts_have_the_bits_of_their_widened_weights(ops, encoding):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@pytest.mark.parametrize("encoding", [*ENCODINGS[:2], CodeFormat("int4", 8, False)], ids=str)
+def test_experts_in_pairs_round_only_their_input_and_take_their_own_order(ops, dtype, encoding):
+    plain = [seeded(70, DEPTH, encoding, dtype) for _ in range(3)]
+    if not in_pairs(ops, plain[0]):
+        pytest.skip("multiplies no pairs")
+    x, routing = torch.rand(9, DEPTH), routed(ops, torch.randn(9, 3), 2)  # whose sums grow
+    experts = [plain[0], *(reordered(matrix, torch.randperm(DEPTH)) for matrix in plain[1:])]
+    each = torch.stack([linear(ops, x, ops.pack(matrix)) for matrix in experts], 1)
+    for actual, matrix in zip(each.unbind(1), experts, strict=True):
+        check_pairs(actual, x, matrix)
+    chosen = each[torch.arange(9)[:, None], routing.experts].flatten(0, 1)
+    assert torch.equal(grouped(ops, x, ops.pack_experts(experts), routing), chosen)
+    assert not torch.allclose(grouped(ops, x, ops.pack_experts(plain), routing), chosen)
+
+
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
-def test_every_code_is_read_exactly_in_every_place_of_a_word(ops, kind):
+def test_every_code_is_read_exactly_in_every_place_of_a_word(ops, dtype, kind):
     codes = (torch.arange(256)[:, None] + 17 * torch.arange(8)).to(torch.uint8)
     if kind == "fp8":
         codes[codes & 0x7F == 0x7F] = 0
@@ -82,7 +113,7 @@ def test_every_code_is_read_exactly_in_every_place_of_a_word(ops, kind):
     else:
         expected = torch.stack([codes % 16, codes // 16], 2).flatten(1) - 8.0
     depth = expected.shape[1]
-    scaling = Scaling(CodeFormat(kind, depth), torch.float32, torch.ones(256, 1))
+    scaling = Scaling(CodeFormat(kind, depth), dtype, torch.ones(256, 1))
     weight = ops.pack(Quantized(codes, depth, scaling))
     assert torch.equal(linear(ops, torch.eye(depth), weight), expected.T)
 

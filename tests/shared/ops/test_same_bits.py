@@ -35,7 +35,7 @@ def gated_linear(ops, dtype, width):
 
 
 def quantized_linear(ops, dtype, width):
-    weight = ops.pack(seeded(100, width, CodeFormat("int4", 32, symmetric=False), torch.float32))
+    weight = ops.pack(seeded(100, width, CodeFormat("int4", 32, symmetric=False), dtype))
     return lambda x, at: into(torch.empty(len(x), 100), lambda out: ops.linear(x, weight, out))
 
 
@@ -124,11 +124,10 @@ def into(initial, write):
 CASES = [
     *(
         (kernel, dtype)
-        for kernel in (linear, gated_linear, experts, attention)
+        for kernel in (linear, gated_linear, quantized_linear, experts, attention)
         for dtype in FULL_AND_HALF
     ),
     *((kernel, None) for kernel in (rms_norm, layer_norm, rope, gate, soft_cap, recurrent)),
-    (quantized_linear, None),
     (integer_linear, FULL_AND_HALF[-1]),
 ]
 each_kernel = pytest.mark.parametrize(
