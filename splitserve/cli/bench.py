@@ -70,7 +70,7 @@ def bench(
     from splitserve.tools.bench.arguments import parse_servers
     from splitserve.tools.bench.plot import plot
     from splitserve.tools.bench.report import progress_line, report
-    from splitserve.tools.bench.results import Results, describe_machine
+    from splitserve.tools.bench.results import Results, cpu_instructions, describe_machine
     from splitserve.tools.bench.rounds import BenchPlan, BenchRun
 
     parsed = parse_servers(servers, workloads, only or (), launch or (), pid or (), key or ())
@@ -78,7 +78,8 @@ def bench(
         raise SplitserveError(f"{output} holds an earlier run; move it, or give another --output.")
     output.mkdir(parents=True, exist_ok=True)
     plan = BenchPlan(parsed, model, rounds, output, timeout, limits)
-    results = Results(model, describe_machine(), [server.name for server in parsed])
+    names = [server.name for server in parsed]
+    results = Results(model, describe_machine(), names, instructions=cpu_instructions())
     progress = Console(stderr=True, soft_wrap=True)
     try:
         asyncio.run(

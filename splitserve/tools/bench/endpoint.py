@@ -58,6 +58,7 @@ class TimedReply:
     sent: float = 0.0
     arrivals: list[float] = field(default_factory=list)
     usage: ReportedUsage = field(default_factory=ReportedUsage)
+    text: str = ""
 
     @property
     def first_token_s(self) -> float:
@@ -102,16 +103,23 @@ class Endpoint:
         return not response.is_server_error
 
     async def complete(
-        self, content: Content, tokens: int, reply: TimedReply | None = None
+        self,
+        content: Content,
+        tokens: int,
+        reply: TimedReply | None = None,
+        ignore_eos: bool = True,
     ) -> TimedReply:
-        """Generates exactly `tokens` greedy tokens. Pass a `reply` to watch it fill."""
+        """Generates `tokens` greedy tokens, or without `ignore_eos` at most that many.
+
+        Pass a `reply` to watch it fill.
+        """
         reply = reply or TimedReply()
         body = {
             "model": self.model,
             "messages": [{"role": "user", "content": content}],
             "max_tokens": tokens,
             "temperature": 0,
-            "ignore_eos": True,
+            "ignore_eos": ignore_eos,
             "skip_special_tokens": False,  # a token without text could look like a stall
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -131,7 +139,7 @@ class Endpoint:
             raise BenchError(f"the stream is not in OpenAI's format: {error}") from None
         if not reply.arrivals or not reply.usage.prompt_tokens:
             raise BenchError("the stream held no tokens or no `usage`, so its work is unknown")
-        if reply.usage.completion_tokens != tokens:
+        if ignore_eos and reply.usage.completion_tokens != tokens:
             raise BenchError(
                 f"{reply.usage.completion_tokens} tokens came instead of {tokens}; "
                 "the server must support `ignore_eos`"
@@ -152,4 +160,5 @@ async def _read(response: httpx.Response, reply: TimedReply) -> None:
             raise BenchError(f"the stream ended in an error: {chunk.error!r:.300}")
         if any(choice.follows_a_token for choice in chunk.choices):
             reply.arrivals.append(now)
+        reply.text += "".join(choice.delta.content or "" for choice in chunk.choices)
         reply.usage = chunk.usage or reply.usage

@@ -16,7 +16,7 @@ def plot(results: Results, path: Path) -> None:
     columns = min(_COLUMNS, len(rows))
     lines = math.ceil(len(rows) / columns)
     figure = Figure(figsize=(max(4 * columns, 7), 1.7 * lines + 0.5), layout="constrained")
-    figure.suptitle(f"{results.model} on {results.machine}", parse_math=False)
+    figure.suptitle(results.setting, wrap=True, parse_math=False)
     for index, row in enumerate(rows, start=1):
         axes = figure.add_subplot(lines, columns, index)
         for place, (name, spread) in enumerate(row.spreads.items()):

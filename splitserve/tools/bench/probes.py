@@ -19,6 +19,7 @@ class HardwareLimits(msgspec.Struct, frozen=True):
     read_bytes_per_s: float
     flop_per_s: float
     """By torch or splitserve's kernels, in float32 or bfloat16, whichever is fastest."""
+    kernels: str = ""
 
 
 # Leaves at once, since the interpreter's shutdown is no part of a start.
@@ -77,7 +78,7 @@ def _measure_limits() -> HardwareLimits:
         *(_best_s(torch.nn.functional.linear, square, square) for square in squares),
         *(_best_s(ops.linear, squares[0], ops.pack(square), out) for square in squares),
     )
-    return HardwareLimits(large.nbytes / read_s, 2 * side**3 / multiply_s)
+    return HardwareLimits(large.nbytes / read_s, 2 * side**3 / multiply_s, ops.name)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def report(results: Results) -> Group:
         result = f"{rounded(row.ratio)}x {row.against}" if row.ratio else ""
         cells = (f"{row.metric.name}, {row.metric.unit}", *figures, result)
         table.add_row(*map(Text, cells), Text(row.caveat or "", style="red"))
-    lines = [f"{results.model} on {results.machine}"]
+    lines = [results.setting]
     if results.limits:
         read = Spread.of(each.read_bytes_per_s / 1e9 for each in results.limits)
         multiply = Spread.of(each.flop_per_s / 1e9 for each in results.limits)

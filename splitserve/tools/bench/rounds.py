@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,14 @@ from splitserve.tools.bench import probes
 from splitserve.tools.bench.endpoint import BenchError, Endpoint
 from splitserve.tools.bench.processes import Launch, ProcessTree, until_quiet
 from splitserve.tools.bench.results import TRANSFORMERS, Failure, Measurement, Results
-from splitserve.tools.bench.workloads import START, WORKLOADS, Figure, Turn, count_template_tokens
+from splitserve.tools.bench.workloads import (
+    START,
+    WORKLOADS,
+    Figure,
+    Turn,
+    Workload,
+    count_template_tokens,
+)
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -49,6 +56,7 @@ class BenchRun:
     plan: BenchPlan
     results: Results
     on_progress: Callable[[Measurement | Failure], None] = lambda _: None
+    workloads: Mapping[str, Workload] = field(default_factory=WORKLOADS.copy)
     _contenders: list[_Contender] = field(default_factory=list, init=False)
     # Servers outlive runs, and must not find an earlier run's inputs in their caches.
     _seed: str = field(default_factory=secrets.token_hex, init=False)
@@ -104,12 +112,13 @@ class BenchRun:
         if self.plan.limits:
             with self._noting_failure(number, "this machine", "limits"):
                 self.results.limits.append(probes.machine_limits(self.plan.timeout_s))
+                self.results.kernels = self.results.limits[-1].kernels
         seed, subject = f"{self._seed}/{number}", self._contenders[0]
         turns = {
             each.server: Turn(each.endpoint, seed, template_tokens, each.processes, each is subject)
             for each in self._contenders
         }
-        for name, workload in WORKLOADS.items():
+        for name, workload in self.workloads.items():
             for each in self._taking(name, number):
                 with self._noting_failure(number, each.server.name, name):
                     await until_quiet(self.plan.quiet_timeout_s)

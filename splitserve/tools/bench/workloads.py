@@ -58,15 +58,21 @@ class Turn:
             await self.ask_about_the_photo("new-photo")
 
 
+Workload = Callable[[Turn], Awaitable[list[Figure]]]
+
+
 async def count_template_tokens(endpoint: Endpoint, seed: str) -> int:
     """Also warms the server up, so that no round pays for its first request."""
     reply = await endpoint.complete(FreshInputs(seed).text(SHORT_PROMPT_WORDS), 8)
     return reply.usage.prompt_tokens - SHORT_PROMPT_WORDS
 
 
-async def together(endpoint: Endpoint, prompts: Iterable[Content], tokens: int) -> list[TimedReply]:
+async def together(
+    endpoint: Endpoint, prompts: Iterable[Content], tokens: int, ignore_eos: bool = True
+) -> list[TimedReply]:
     """Sends all at once. If one fails, the others stop too and burden no later measurement."""
-    tasks = [asyncio.create_task(endpoint.complete(prompt, tokens)) for prompt in prompts]
+    calls = (endpoint.complete(prompt, tokens, ignore_eos=ignore_eos) for prompt in prompts)
+    tasks = [asyncio.create_task(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -83,22 +89,23 @@ def _work(replies: list[TimedReply]) -> ReportedUsage:
     return sum((reply.usage for reply in replies), ReportedUsage())
 
 
-def _span_s(replies: list[TimedReply]) -> float:
-    return max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
+def output_rate(metric: str, replies: list[TimedReply]) -> Figure:
+    """Output tokens/s of all, from the first request to the last token."""
+    span_s = max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
+    work = _work(replies)
+    return Figure(metric, work.completion_tokens / span_s, work)
 
 
 async def single(turn: Turn) -> list[Figure]:
     prompt = turn.inputs("single").text(SHORT_PROMPT_WORDS)
-    reply = await turn.endpoint.complete(prompt, OUTPUT_TOKENS)
-    return [Figure("single", OUTPUT_TOKENS / reply.total_s, reply.usage)]
+    return [output_rate("single", [await turn.endpoint.complete(prompt, OUTPUT_TOKENS)])]
 
 
 async def batch(turn: Turn) -> list[Figure]:
     inputs = turn.inputs("batch")
     words = BATCH_PROMPT_TOKENS - turn.template_tokens
     prompts = [inputs.text(words) for _ in range(BATCH_STREAMS)]
-    replies = await together(turn.endpoint, prompts, OUTPUT_TOKENS)
-    return [Figure("batch", BATCH_STREAMS * OUTPUT_TOKENS / _span_s(replies), _work(replies))]
+    return [output_rate("batch", await together(turn.endpoint, prompts, OUTPUT_TOKENS))]
 
 
 async def prefill(turn: Turn) -> list[Figure]:
@@ -179,7 +186,7 @@ async def idle(turn: Turn) -> list[Figure]:
 
 
 # In the order of a round. `idle` follows `stall`, so cut-off streams end before anything is timed.
-WORKLOADS: dict[str, Callable[[Turn], Awaitable[list[Figure]]]] = {
+WORKLOADS: dict[str, Workload] = {
     "single": single,
     "batch": batch,
     "prefill": prefill,

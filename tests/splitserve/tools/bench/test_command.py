@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from shared.ops import backends
 from splitserve.tools.bench import probes
 from tests.support.servers import splitserve
 
@@ -32,6 +33,7 @@ def test_bench_measures_a_real_server_and_keeps_earlier_results(server, tiny, tm
 def test_the_probes_run(tiny, tmp_path):
     limits = probes.machine_limits(timeout_s=300)
     assert min(limits.read_bytes_per_s, limits.flop_per_s) > 0
+    assert limits.kernels in backends()
     assert probes.transformers_start_s(str(tiny), timeout_s=300) > 0
     with pytest.raises(probes.BenchError, match="transformers' load failed"):
         probes.transformers_start_s(str(tmp_path), timeout_s=300)

@@ -8,7 +8,7 @@ from splitserve.tools.bench.comparison import compare
 from splitserve.tools.bench.endpoint import BenchError, Endpoint, ReportedUsage
 from splitserve.tools.bench.results import Results
 from splitserve.tools.bench.rounds import BenchPlan, BenchRun
-from splitserve.tools.bench.workloads import longest_gap_s
+from splitserve.tools.bench.workloads import longest_gap_s, output_rate, together
 from tests.splitserve.tools.bench.peer import running_peer
 
 
@@ -83,6 +83,17 @@ def test_an_answer_cut_short_is_a_failure_and_the_run_goes_on(tmp_path):
         results = run(tmp_path, [peer], "single,prefill")
     assert [each.metric for each in results.samples] == ["prefill"]
     assert "20 tokens came instead of 128" in results.failures[0].message
+
+
+def test_without_ignore_eos_an_answer_may_end_early_and_only_its_tokens_count():
+    async def ask(url):
+        async with Endpoint(url, "model") as endpoint:
+            return await together(endpoint, [[], []], 128, ignore_eos=False)
+
+    with running_peer(most_tokens=3) as peer:
+        replies = asyncio.run(ask(peer.url))
+    assert [reply.text for reply in replies] == ["wordwordword"] * 2
+    assert output_rate("batch", replies).work.completion_tokens == 6
 
 
 def test_an_interrupted_run_keeps_its_rounds(tmp_path):
