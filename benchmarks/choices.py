@@ -8,9 +8,10 @@ import time
 
 import typer
 
+from benchmarks.variants import settings_for
 from splitserve import Client, Request, Sampling
 from splitserve.launcher import launch
-from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.settings import DEFAULT_MODEL
 from splitserve.tools.bench.comparison import Spread
 
 TARGET = 1.2
@@ -30,8 +31,7 @@ def first_tokens_s(client: Client, tokens: int, choices: int, seed: int) -> floa
 
 
 def main(model: str = DEFAULT_MODEL, rounds: int = 5, tokens: int = 2000, choices: int = 8) -> None:
-    settings = ServerSettings(model=model, grpc_port=0, http_port=0, log_level="warning")
-    with launch(settings) as server, Client(server.grpc_address) as client:
+    with launch(settings_for(model)) as server, Client(server.grpc_address) as client:
         first_tokens_s(client, 64, choices, seed=0)  # only warms up
         pairs = [
             (

@@ -111,7 +111,7 @@ def with_layers(folder: Path, layers: int) -> Path:
 
 def main(streams: int = 256, seconds: float = 5, layers: int = 1) -> None:
     room = (f"--max-num-seqs={streams}", f"--kv-cache-tokens={(streams + 1) * ANSWER_TOKENS}")
-    flags = ("--grpc-port=0", "--http-port=0", *room)
+    flags = ("--grpc-port=0", "--http-port=0", "--speculate=0", *room)
     with (
         tempfile.TemporaryDirectory() as folder,
         start("decoder", with_layers(Path(folder), layers), *flags) as server,

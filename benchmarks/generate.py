@@ -10,8 +10,9 @@ import torch
 import typer
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.variants import settings_for
 from splitserve.launcher import launch
-from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from splitserve.settings import DEFAULT_MODEL
 from splitserve.tools.bench.comparison import Spread
 from splitserve.tools.bench.endpoint import Endpoint
 from splitserve.tools.bench.inputs import FreshInputs
@@ -49,8 +50,7 @@ async def compare(url: str, model: str, rounds: int, tokens: int) -> dict[str, S
 
 
 def main(model: str = DEFAULT_MODEL, rounds: int = 5, tokens: int = OUTPUT_TOKENS) -> None:
-    settings = ServerSettings(model=model, grpc_port=0, http_port=0, log_level="warning")
-    with launch(settings) as server:
+    with launch(settings_for(model, num_encoders=0)) as server:
         rates = asyncio.run(compare(server.http_url, model, rounds, tokens))
     ours = rates.pop("splitserve")
     print(f"splitserve: {ours} tokens/s")

@@ -205,7 +205,7 @@ def run(size: str, device: str, rounds: int, flags: list[str]) -> None:
     cache_tokens = max(2 * scale.streams * scale.new_tokens, 4096)
     with tempfile.TemporaryDirectory() as folder:
         model = save_sized(size, Path(folder), place)
-        flags = [f"--device={device}", f"--kv-cache-tokens={cache_tokens}", *flags]
+        flags = [f"--device={device}", f"--kv-cache-tokens={cache_tokens}", "--speculate=0", *flags]
         with serve(folder, *flags) as server:
             measure(Caller(server.http_url), model, Path(folder), scale, rounds)
 

@@ -13,8 +13,9 @@ from typing import Annotated
 import typer
 
 from benchmarks.shares import COSTS
+from benchmarks.variants import settings_for
 from splitserve.launcher import launch
-from splitserve.settings import DEFAULT_MODEL, MIB, ServerSettings
+from splitserve.settings import DEFAULT_MODEL, MIB
 from splitserve.tools.bench.endpoint import Endpoint, TimedReply
 from splitserve.tools.bench.inputs import FreshInputs
 from splitserve.tools.bench.processes import ProcessTree
@@ -85,15 +86,15 @@ async def grow(name: str, size: int, url: str, model: str, pids: list[int]) -> N
 def main(
     cases: Annotated[list[str] | None, typer.Argument()] = None,
     scale: Annotated[float, typer.Option(help="Multiplies every size.")] = 1.0,
+    model: str = DEFAULT_MODEL,
 ) -> None:
     if not set(cases or ()) <= set(CASES):
         raise typer.BadParameter(f"choose from {', '.join(CASES)}")
     for name in cases or CASES:
-        model = str(tiny_checkpoint()) if name == "requests" else DEFAULT_MODEL
-        settings = ServerSettings(model=model, grpc_port=0, http_port=0, log_level="warning")
-        with launch(settings) as server:
+        served = str(tiny_checkpoint()) if name == "requests" else model
+        with launch(settings_for(served)) as server:
             size = max(round(CASES[name][1] * scale), 1)
-            asyncio.run(grow(name, size, server.http_url, model, server.pids))
+            asyncio.run(grow(name, size, server.http_url, served, server.pids))
 
 
 if __name__ == "__main__":

@@ -15,19 +15,20 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import httpx
 import psutil
 import typer
 
+from benchmarks.variants import settings_for
 from splitserve.launcher import launch
-from splitserve.settings import MIB, ServerSettings
+from splitserve.settings import MIB
 from tests.support.heavy_requests import linked_definitions, terms, wide_object
 from tests.support.tiny_model import tiny_checkpoint
 
 MOST_RATIO, MOST_GROWTH = 3.0, 256 * MIB
-SCALES = 1, 10
+SIZES = 1000, 10_000
 _LEAST_WINDOW_S = 0.2
 _PROBE_PAUSE_S = 0.02
 
@@ -42,32 +43,32 @@ def prompts(**fields: Any) -> Body:
     return {"prompt": terms(64), "max_tokens": 1} | fields
 
 
-# A plain body, and what makes it costly at a scale. `salt` keeps each round from any cache.
+# A plain body, and what makes it costly at a size. `salt` keeps each round from any cache.
 CASES: dict[str, tuple[Body, Callable[[int, str], Body]]] = {
     "chain of references": (
         chat(),
-        lambda scale, salt: {"guided_json": linked_definitions(1000 * scale) | {"title": salt}},
+        lambda size, salt: {"guided_json": linked_definitions(size) | {"title": salt}},
     ),
     "bad words, 64 choices": (
         chat(n=64),
         # 115,000 fill --max-schema-size.
-        lambda scale, salt: {"bad_words": [salt, *terms(min(20_000 * scale, 115_000))]},
+        lambda size, salt: {"bad_words": [salt, *terms(min(20 * size, 115_000))]},
     ),
     "list of answers, 64 choices": (
         chat(n=64),
-        lambda scale, salt: {"guided_choice": [salt, *terms(10_000 * scale)]},
+        lambda size, salt: {"guided_choice": [salt, *terms(10 * size)]},
     ),
     "bad words, 64 prompts": (
         prompts(),
-        lambda scale, salt: {"bad_words": [salt, *terms(2000 * scale)]},
+        lambda size, salt: {"bad_words": [salt, *terms(2 * size)]},
     ),
     "empty turns": (
         chat(),
-        lambda scale, _: {"messages": [{"role": "user", "content": ""}] * 50_000 * scale},
+        lambda size, _: {"messages": [{"role": "user", "content": ""}] * 50 * size},
     ),
     "optional properties": (
         chat(),
-        lambda scale, salt: {"guided_json": wide_object(2000 * scale) | {"title": salt}},
+        lambda size, salt: {"guided_json": wide_object(2 * size) | {"title": salt}},
     ),
 }
 
@@ -144,7 +145,7 @@ async def growth(http: httpx.AsyncClient, body: Body, roots: list[psutil.Process
     return most
 
 
-async def measure(url: str, pids: list[int], rounds: int) -> bool:
+async def measure(url: str, pids: list[int], rounds: int, scale: float) -> bool:
     roots, met = [psutil.Process(pid) for pid in pids], True
     headers = {"content-type": "application/json"}
     async with httpx.AsyncClient(
@@ -155,18 +156,18 @@ async def measure(url: str, pids: list[int], rounds: int) -> bool:
         print("| Request | Size | Status | Seconds | Longest gap | Longest wait | Growth, MiB |")
         print("|---|---|---|---|---|---|---|")
         for name, (plain, costly) in CASES.items():
-            for scale in SCALES:
-                grown = await growth(http, plain | costly(scale, "memory"), roots)
+            for size in sorted({max(round(each * scale), 1) for each in SIZES}):
+                grown = await growth(http, plain | costly(size, "memory"), roots)
                 heavy, light = [], []
                 for salt in map(str, range(rounds)):
-                    heavy.append(await observe(http, plain | costly(scale, salt), _LEAST_WINDOW_S))
+                    heavy.append(await observe(http, plain | costly(size, salt), _LEAST_WINDOW_S))
                     light.append(await observe(http, plain, max(heavy[-1].took_s, _LEAST_WINDOW_S)))
                 gap, wait, took, _ = map(median, zip(*heavy, strict=True))
                 plain_gap, plain_wait, *_ = map(median, zip(*light, strict=True))
                 met &= max(gap / plain_gap, wait / plain_wait) <= MOST_RATIO
                 met &= grown <= MOST_GROWTH
                 print(
-                    f"| {name} | {scale}x | {heavy[-1].status} | {took:.2f} "
+                    f"| {name} | {size:,} | {heavy[-1].status} | {took:.2f} "
                     f"| {gap / plain_gap:.1f}x ({1000 * gap:.0f} ms) "
                     f"| {wait / plain_wait:.1f}x ({1000 * wait:.0f} ms) | {grown / MIB:.0f} |",
                     flush=True,
@@ -176,16 +177,14 @@ async def measure(url: str, pids: list[int], rounds: int) -> bool:
     return met and not died
 
 
-def main(rounds: int = 3) -> None:
-    settings = ServerSettings(
-        model=str(tiny_checkpoint()),
-        grpc_port=0,
-        http_port=0,
-        log_level="warning",
-        kv_cache_tokens=2**14,  # its pages count as growth when first written
-    )
+def main(
+    rounds: int = 3,
+    scale: Annotated[float, typer.Option(help="Multiplies every size.")] = 1.0,
+) -> None:
+    # The cache's pages count as growth when first written.
+    settings = settings_for(str(tiny_checkpoint()), num_encoders=0, kv_cache_tokens=2**14)
     with launch(settings) as server:
-        met = asyncio.run(measure(server.http_url, server.pids, rounds))
+        met = asyncio.run(measure(server.http_url, server.pids, rounds, scale))
     print(f"Within {MOST_RATIO:g}x and {MOST_GROWTH // MIB} MiB: {'yes' if met else 'no'}.")
     raise typer.Exit(0 if met else 1)
 

@@ -3,47 +3,39 @@
 python -m benchmarks.pipeline
 """
 
-import asyncio
-import contextlib
-import tempfile
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from splitserve.launcher import launch
-from splitserve.settings import DEFAULT_MODEL, ServerSettings
+from benchmarks.variants import Settle, variants
+from splitserve.settings import DEFAULT_MODEL
 from splitserve.tools.bench.comparison import compare
-from splitserve.tools.bench.report import progress_line
-from splitserve.tools.bench.results import Results, describe_machine
-from splitserve.tools.bench.rounds import BenchPlan, BenchRun, Server
 
-VARIANTS: dict[str, dict[str, Any]] = {
+FLAGS: dict[str, dict[str, Any]] = {
     "default": {},
     "--no-async-scheduling": {"async_scheduling": False},
     "--pp 2": {"pp": 2},
 }
-WORKLOADS = frozenset({"single", "batch", "prefill"})
+WORKLOADS = "single", "batch", "prefill"
 
 
-def main(model: str = DEFAULT_MODEL, rounds: int = 5) -> None:
-    results = Results(model, describe_machine(), list(VARIANTS))
-    with contextlib.ExitStack() as stack:
-        servers = []
-        for name, flags in VARIANTS.items():
-            settings = ServerSettings(
-                model=model, grpc_port=0, http_port=0, log_level="warning", **flags
-            )
-            servers.append(Server(name, stack.enter_context(launch(settings)).http_url, WORKLOADS))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        plan = BenchPlan(tuple(servers), model, rounds, folder, limits=False)
-        asyncio.run(BenchRun(plan, results).execute())
+def main(
+    workloads: Annotated[list[str] | None, typer.Argument()] = None,
+    model: str = DEFAULT_MODEL,
+    rounds: int = 5,
+    settle: Settle = 6,
+) -> None:
+    if not set(workloads or ()) <= set(WORKLOADS):
+        raise typer.BadParameter(f"choose from {', '.join(WORKLOADS)}")
+    with variants(model, FLAGS) as running:
+        servers = [running.server(name, *workloads or WORKLOADS) for name in FLAGS]
+        results = running.measure("pipeline", servers, rounds, settle)
     if results.failures:
-        raise SystemExit(progress_line(results.failures[0]).plain)
+        raise typer.Exit(1)
     for row in compare(results):
         for name, spread in row.spreads.items():
             ratio = spread.median / row.spreads["default"].median
-            print(f"{row.metric.name}, {name}: {spread} {row.metric.unit}, {ratio:.2f}x")
+            print(f"{row.metric.name}, {name}: {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -18,14 +18,16 @@ from tests.support.family_engines import both_services
 from tests.support.quantized import LAYERS, layer_bytes, quantize
 from tests.support.quantizers import CompressedTensors
 
-_INT4 = {"type": "int", "num_bits": 4, "strategy": "group"}
-FORMATS = {
-    "FP8": CompressedTensors("float-quantized", type="float", num_bits=8, strategy="channel"),
-    "int8": CompressedTensors("int-quantized", type="int", num_bits=8, strategy="channel"),
-    "int4, groups of 32 with zero points": CompressedTensors(
-        "pack-quantized", **_INT4, group_size=32, symmetric=False
-    ),
-}
+
+def formats(group_size: int) -> dict[str, CompressedTensors]:
+    groups = {"strategy": "group", "group_size": group_size, "symmetric": False}
+    return {
+        "FP8": CompressedTensors("float-quantized", type="float", num_bits=8, strategy="channel"),
+        "int8": CompressedTensors("int-quantized", type="int", num_bits=8, strategy="channel"),
+        f"int4, groups of {group_size} with zero points": CompressedTensors(
+            "pack-quantized", type="int", num_bits=4, **groups
+        ),
+    }
 
 
 async def compare(folders: dict[str, Path], rounds: int, tokens: int) -> None:
@@ -34,7 +36,7 @@ async def compare(folders: dict[str, Path], rounds: int, tokens: int) -> None:
     async with AsyncExitStack() as stack:
         engines = {
             name: await stack.enter_async_context(
-                both_services("smolvlm", folder=folder, dtype="bfloat16")
+                both_services("smolvlm", folder=folder, dtype="bfloat16", speculate=0)
             )
             for name, folder in folders.items()
         }
@@ -48,12 +50,12 @@ async def compare(folders: dict[str, Path], rounds: int, tokens: int) -> None:
         print(f"{name}: {size:.1f} MiB, {each:.1f} ms a token, {texts[name][:120]!r}")
 
 
-def main(rounds: int = 5, tokens: int = 48) -> None:
-    source = Checkpoint.resolve(REAL_MODEL).folder
+def main(model: str = REAL_MODEL, rounds: int = 5, tokens: int = 48, group_size: int = 32) -> None:
+    source, quantizers = Checkpoint.resolve(model).folder, formats(group_size)
     with tempfile.TemporaryDirectory() as temporary:
-        for name, quantizer in FORMATS.items():
+        for name, quantizer in quantizers.items():
             quantize(source, quantizer, LAYERS, Path(temporary, name))
-        folders = {name: Path(temporary, name, "quantized") for name in FORMATS}
+        folders = {name: Path(temporary, name, "quantized") for name in quantizers}
         asyncio.run(compare({"bfloat16": source} | folders, rounds, tokens))
 
 

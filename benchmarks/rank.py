@@ -9,6 +9,7 @@ another version, copy this file into that checkout.
 import os
 import statistics
 import time
+from unittest import mock
 
 import typer
 
@@ -30,7 +31,6 @@ SAMPLING = {
 
 
 def main(streams: int = 256, rounds: int = 5) -> None:
-    os.environ["SPLITSERVE_NUM_THREADS"] = "1"
     in_kernels, run = [0.0], Library.run
 
     def timed(library: Library, instruction_set: str, calls: bytes, threads: int) -> None:
@@ -38,8 +38,11 @@ def main(streams: int = 256, rounds: int = 5) -> None:
         run(library, instruction_set, calls, threads)
         in_kernels[0] += time.thread_time() - began
 
-    Library.run = timed
-    with ranks(tiny_checkpoint(), max_num_seqs=streams) as running:
+    with (
+        mock.patch.dict(os.environ, SPLITSERVE_NUM_THREADS="1"),
+        mock.patch.object(Library, "run", timed),
+        ranks(tiny_checkpoint(), max_num_seqs=streams) as running,
+    ):
         clock = time.pthread_getcpuclockid(running.threads[0].ident)
 
         def host_seconds(jobs: list[Job]) -> float:

@@ -3,6 +3,7 @@ import typer
 
 from benchmarks import targets
 from benchmarks.shares import shares
+from splitserve.tools.bench.comparison import METRICS
 from splitserve.tools.bench.probes import HardwareLimits
 from splitserve.tools.bench.results import Failure
 from tests.support.bench_results import results_of
@@ -49,14 +50,49 @@ def test_no_verdict_rests_on_a_missing_peer_or_on_failed_requests():
     assert outcomes(results) == {"single": "failed requests"}
 
 
-def test_the_command_reads_a_runs_file_and_fails_on_a_miss(tmp_path, capsys):
-    path = tmp_path / "results.json"
-    results_of(("ours", "single", 65), ("fast", "single", 50)).save(path)
-    targets.main(path)
-    assert capsys.readouterr().out == "single: 1.3x fast, target at least 1.25: met\n"
-    results_of(("ours", "single", 60), ("fast", "single", 50)).save(path)
-    with pytest.raises(typer.Exit):
-        targets.main(path)
+def test_the_command_reads_every_run_and_fails_on_a_miss_or_a_gap(tmp_path, capsys):
+    def save(suite, *figures):
+        results = results_of(*figures)
+        results.suite, results.kernels = suite, "avx2"
+        (tmp_path / suite).mkdir(exist_ok=True)
+        results.save(tmp_path / suite / "results.json")
+
+    def ahead(suite):
+        for metric, lead in targets.LEADS[suite].items():
+            ours = 1.01 * lead if METRICS[metric].higher_is_better else 0.99 / lead
+            yield from (("ours", metric, ours), ("fast", metric, 1))
+
+    def fails_with(line):
+        with pytest.raises(typer.Exit):
+            targets.main(tmp_path)
+        return line in capsys.readouterr().out.splitlines()
+
+    own = {"photos-idle": 1, "photos-busy": 2, "start": 2, "memory": 0.01, "idle": 0.5}
+    own = [("ours", *each) for each in own.items()]
+    save("peers", *ahead("peers"), *own, ("transformers", "start", 1))
+    save("int8", *ahead("int8"))
+    save("prose", *ahead("prose"))
+    assert fails_with("copy, single: not measured")
+    save("copy", ("ours", "single", 95), ("fast", "single", 50))
+    assert fails_with("copy, single: 1.9x fast, target at least 2: missed")
+    save("copy", *ahead("copy"))
+    targets.main(tmp_path)
+    assert "on machine, avx2 kernels" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("instructions", "outcome"),
+    [
+        (["avx2"], "met"),
+        (["avx2", "avx_vnni"], "missed"),
+        (["avx512f", "avx512_vnni"], "missed"),
+        (["avx512f", "avx512_vnni", "avx512_bf16"], "met"),
+    ],
+)
+def test_int8_must_gain_most_on_a_photo_where_only_it_has_instructions(instructions, outcome):
+    results = results_of(("ours", "new-photo", 10), ("slow", "new-photo", 15))
+    results.suite, results.instructions = "int8", instructions
+    assert outcomes(results) == {"new-photo": outcome}
 
 
 def test_shares_follow_from_the_model_and_the_limits():
