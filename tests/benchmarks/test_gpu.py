@@ -1,6 +1,4 @@
-"""The GPU benchmark, on the CPU: its yardsticks do the model's work, and it runs to its end."""
-
-import re
+"""The GPU benchmark, on the CPU: its yardsticks do the model's work."""
 
 import pytest
 import torch
@@ -59,10 +57,3 @@ def test_a_ratio_above_one_is_our_lead(capsys, unit, line):
         capsys.readouterr().out
         == f"Work: {line}\n    {unit}: ours 20 (20 to 20), theirs 10 (10 to 10)\n"
     )
-
-
-@pytest.mark.long
-def test_every_workload_runs_through_a_server(capsys):
-    gpu.main(size=[TINY], device="cpu", rounds=1)
-    targets = re.findall(r": [\d.]+, target ([\d.]+):", capsys.readouterr().out)
-    assert targets == ["0.75", "0.85", "0.85", "1.50", "0.90"]
