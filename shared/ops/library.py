@@ -56,9 +56,12 @@ class Library:
         self._run = library.splitserve_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
         self._use_extensions = library.splitserve_use_extensions
+        self._assume_l2 = library.splitserve_assume_l2
+        self._assume_l2.argtypes, self._assume_l2.restype = [ctypes.c_int64], ctypes.c_int64
         library.splitserve_backend.restype = ctypes.c_void_p
         found = {name: library.splitserve_backend(name.encode()) for name in INSTRUCTION_SETS}
         self._backends: dict[str, int] = {name: run for name, run in found.items() if run}
+        self.extensions: list[str] = self.use_extensions()
 
     @classmethod
     def installed(cls) -> "Library | None":
@@ -74,7 +77,12 @@ class Library:
     def use_extensions(self, names: Collection[str] = EXTENSIONS) -> list[str]:
         """Let this process use only those, and return the ones that its CPU has. At first, all."""
         used = self._use_extensions(sum(1 << EXTENSIONS.index(name) for name in set(names)))
-        return [name for bit, name in enumerate(EXTENSIONS) if used >> bit & 1]
+        self.extensions = [name for bit, name in enumerate(EXTENSIONS) if used >> bit & 1]
+        return self.extensions
+
+    def assume_l2(self, size: int = 0) -> int:
+        """Size blocks for that many bytes of L2, or as at first for this CPU's, and return them."""
+        return int(self._assume_l2(size))
 
     def run(self, instruction_set: str, calls: bytes, threads: int) -> None:
         """Run encoded calls in order, without the GIL."""

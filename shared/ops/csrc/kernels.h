@@ -10,6 +10,7 @@
 #include "tile.h"
 #include "rowwise.h"
 #include "linear.h"
+#include "dense.h"
 #include "quantized.h"
 #include "integer.h"
 #include "experts.h"

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "calls.h"
+#include "cpu_caches.h"
 #include "extensions.h"
 #include "pool.h"
 
@@ -74,6 +75,9 @@ EXPORT unsigned splitserve_use_extensions(unsigned wanted) {
 __attribute__((constructor)) static void use_all_extensions(void) {
     extensions = supported_extensions();
 }
+
+// Sizes blocks for that much L2, or with 0 for this CPU's, and returns it. No call may be running.
+EXPORT i64 splitserve_assume_l2(i64 bytes) { return l2_bytes = bytes > 0 ? bytes : reported_l2(); }
 
 // Runs the calls in order, up to the first that fails.
 EXPORT int splitserve_run(backend *run, const struct call *calls, i64 count, int threads) {

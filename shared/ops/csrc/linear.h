@@ -2,11 +2,11 @@
 // Experts' rows come in groups, each with a weight of its own. A plain layer's are one group.
 #pragma once
 
+#include "cpu_caches.h"
+
 enum {
     STRIP = STRIP_PANELS * PANEL,
-    BLOCK_BYTES = 256 * 1024, // of input rows, which stay in L2 while the weight streams past
     MIN_BLOCK_ROWS = 8 * TILE_ROWS,
-    NEAR_BYTES = 1024,
 };
 
 INLINE enum dtype stored_as(const struct weight *weight) {
@@ -105,59 +105,12 @@ static struct block find_block(const struct linear_job *job, i64 index) {
     }
 }
 
-// Each thread works from a copy of its rows, in the form that it multiplies.
-static void copy_block(const struct linear_job *job, struct block block, float *copy) {
-    const struct linear *call = job->call;
-    const i64 depth = call->weight.depth;
-    for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
-        const float *x = input_at(call, block.first + i);
-#ifdef MULTIPLIES_PAIRS
-        if (stored_as(&call->weight) == BF16_PAIRS) {
-            for (i64 k = 0; k < depth; k += 2 * LANES)
-                store(copy + k / 2, round_to_pairs(load_some(x + k, depth - k, 0),
-                                                   load_some(x + k + LANES, depth - k - LANES, 0)));
-            continue;
-        }
-#endif
-        memcpy(copy, x, depth * sizeof(float));
-    }
-}
-
-// `tile` describes the strip's first panel, from which the others follow.
-INLINE void strip_sums(enum dtype dtype, int rows, struct tile tile, i64 terms, float *out) {
-    const char *strip = tile.panels[0], *next = tile.next[0];
-    const i64 bytes = ROUND_UP(terms * PANEL * size_of(dtype), 2 * PANEL * (dtype == F32 ? 4 : 2));
-    for (int first = 0; first < STRIP_PANELS; first += TILE_PANELS(rows)) {
-        tile_sums sums;
-        UNROLLED(p, TILE_PANELS(rows)) {
-            tile.panels[p] = strip + (first + p) * bytes;
-            tile.next[p] = next + (first + p) * (bytes / CACHE_LINE) * tile.pace;
-        }
-        clear_sums(rows, sums);
-        accumulate(dtype, rows, tile, 0, terms, sums);
-        store_sums(rows, sums, out + first * PANEL, STRIP);
-    }
-}
-
-static __attribute__((noinline)) void
-multiply_strip(enum dtype dtype, int rows, const struct tile *tile, i64 terms, float *out) {
-#ifdef MULTIPLIES_PAIRS
-    if (dtype == BF16_PAIRS) {
-        SPECIALISE_ROWS(strip_sums, BF16_PAIRS, rows, *tile, terms, out);
-        return;
-    }
-#endif
-    SPECIALISE(strip_sums, dtype, rows, *tile, terms, out);
-}
-
-// Bias, activation, gate and residual, for a tile's sums [rows][STRIP].
-static void finish_strip(const struct linear *call, i64 first_place, int rows, i64 strip,
-                         const float *sums) {
-    const bool gated = call->weight.gated;
-    const enum activation activation = call->activation;
+// Bias, activation, gate and residual, for sums [rows][STRIP] that give `width` columns.
+INLINE void finish_rows(enum activation activation, bool gated, i64 width,
+                        const struct linear *call, i64 first_place, int rows, i64 strip,
+                        const float *sums) {
     const float *bias = call->weight.bias ? call->weight.bias + strip * STRIP : NULL;
     const i64 first = strip * STRIP >> gated;
-    const i64 width = MIN(STRIP >> gated, call->weight.columns - first);
     for (int i = 0; i < rows; i++, sums += STRIP) {
         const i64 row = row_at(call, first_place + i);
         float *out = row_of(call->out, row) + first;
@@ -174,38 +127,31 @@ static void finish_strip(const struct linear *call, i64 first_place, int rows, i
     }
 }
 
-static void linear_tasks(const void *argument, struct tasks *tasks) {
-    const struct linear_job *job = argument;
-    const struct weight *weight = &job->call->weight;
-    const i64 bytes = panel_bytes(weight), whole = ROUND_UP(panel_count(weight), 4) * bytes;
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, job->call->count), TILE_ROWS);
-    float *copy = scratch(most_rows * job->stride * sizeof(float));
-    if (!copy) {
-        *job->out_of_memory = true;
-        return;
-    }
-    i64 copied = -1;
-    struct block block = {0};
-    FOR_TASKS(task, tasks) {
-        const i64 index = task / job->strips, strip = task % job->strips;
-        if (copied != index) copy_block(job, block = find_block(job, copied = index), copy);
-        // One or two rows only wait for memory, and do best prefetching just ahead. More rows
-        // take turns, tile by tile, at prefetching the next strip, so that memory is never idle.
-        const i64 rows = block.rows, tiles = CEIL_DIV(rows, TILE_ROWS);
-        const char *panels = weight->data + block.group * whole + strip * STRIP_PANELS * bytes;
-        struct tile tile = {
-            .stride = job->stride,
-            .panels = {panels},
-            .next = {panels + (rows <= 2 ? NEAR_BYTES : STRIP_PANELS * bytes)},
-            .pace = CEIL_DIV(CACHE_LINE, tiles),
-        };
-        for (i64 row = 0, height; row < rows;
-             row += height, tile.next[0] += STRIP_PANELS * bytes / tiles) {
-            _Alignas(64) float sums[TILE_ROWS * STRIP];
-            height = tile_height(rows - row);
-            tile.rows = copy + row * job->stride;
-            multiply_strip(stored_as(weight), height, &tile, job->terms, sums);
-            finish_strip(job->call, block.first + row, height, strip, sums);
+static void finish_strip(const struct linear *call, i64 first_place, int rows, i64 strip,
+                         const float *sums) {
+    const bool gated = call->weight.gated;
+    const i64 width = MIN(STRIP >> gated, call->weight.columns - (strip * STRIP >> gated));
+    const enum activation activation = call->activation;
+    // The usual cases get loops without a branch on the activation or the width.
+    if (activation == IDENTITY && width == STRIP)
+        finish_rows(IDENTITY, false, STRIP, call, first_place, rows, strip, sums);
+    else if (activation == GELU_TANH && width == STRIP)
+        finish_rows(GELU_TANH, false, STRIP, call, first_place, rows, strip, sums);
+    else if (activation == SILU && gated && width == STRIP / 2)
+        finish_rows(SILU, true, STRIP / 2, call, first_place, rows, strip, sums);
+    else
+        finish_rows(activation, gated, width, call, first_place, rows, strip, sums);
+}
+
+// Fetches what `finish_strip` will touch. Its rows lie too far apart for the CPU to foresee.
+INLINE void prefetch_results(const struct linear *call, i64 first_place, int rows, i64 strip) {
+    const i64 width = STRIP >> call->weight.gated;
+    const bool apart = call->residual.data && call->residual.data != call->out.data;
+    for (int i = 0; i < rows; i++) {
+        const i64 row = row_at(call, first_place + i);
+        for (i64 j = strip * width; j < (strip + 1) * width; j += PANEL) {
+            __builtin_prefetch(row_of(call->out, row) + j, 1, 2);
+            if (apart) __builtin_prefetch(row_of(call->residual, row) + j, 0, 2);
         }
     }
 }
@@ -219,7 +165,16 @@ static bool groups_fit(struct groups groups, i64 pairs) {
     return total == pairs;
 }
 
-static enum status linear(work_fn *work, const struct linear *call, int threads) {
+// A block stays in half of L2 while the weight streams past. If there are rows enough, the blocks
+// come to a multiple of `shares`.
+static i64 most_block_rows(const struct linear *call, i64 stride, int shares) {
+    const i64 most = MAX(MIN_BLOCK_ROWS, l2_bytes / 2 / (stride * (i64)sizeof(float)));
+    const i64 even = CEIL_DIV(call->count, ROUND_UP(CEIL_DIV(call->count, most), MAX(shares, 1)));
+    return call->groups.order || even < MIN_BLOCK_ROWS ? most : even;
+}
+
+static enum status linear_in_shares(work_fn *work, const struct linear *call, int shares,
+                                    int threads) {
     if (!call->count) return DONE;
     if (call->groups.order && !groups_fit(call->groups, call->count)) return BAD_INDEX;
     atomic_bool out_of_memory = false;
@@ -228,10 +183,16 @@ static enum status linear(work_fn *work, const struct linear *call, int threads)
     job.strips = panel_count(&call->weight) / STRIP_PANELS;
     job.terms = stored_as(&call->weight) == BF16_PAIRS ? CEIL_DIV(depth, 2) : depth;
     job.stride = ROUND_UP(job.terms, 32) + 16; // an odd number of lines spreads over cache sets
-    job.most_rows = MAX(MIN_BLOCK_ROWS, BLOCK_BYTES / (job.stride * (i64)sizeof(float)));
+    job.most_rows = most_block_rows(call, job.stride, shares);
     i64 blocks = 0;
     for (i64 group = 0; group < MAX(call->groups.experts, 1); group++)
         blocks += block_count(&job, group_rows(call, group));
     parallel(work, &job, blocks * job.strips, threads);
     return out_of_memory ? OUT_OF_MEMORY : DONE;
+}
+
+// With a share of the blocks each, threads have equal work and copy only their own rows. But each
+// then reads the whole weight, which AMX multiplies too fast for.
+static enum status linear(work_fn *work, const struct linear *call, int threads) {
+    return linear_in_shares(work, call, threads, threads);
 }
