@@ -12,6 +12,7 @@ from shared.ops.library import Library
 from shared.ops.native import NativeOps
 from shared.ops.reference import ReferenceOps
 from shared.ops.routing import Routing
+from shared.ops.self_check import passes_self_check
 
 __all__ = ["AttentionMetadata", "KVCache", "Ops", "Routing", "Weight", "backends", "load_ops"]
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _TRITON = "triton"
 
 _library = functools.cache(Library.installed)
+_passes = functools.cache(passes_self_check)
 
 
 def backends() -> list[str]:
@@ -30,7 +32,10 @@ def backends() -> list[str]:
 
 
 def load_ops(device: torch.device, name: str | None = None) -> Ops:
-    """Triton on a GPU. On the CPU, what `name` or SPLITSERVE_KERNELS asks for, or the fastest."""
+    """Triton on a GPU. On the CPU, what `name` or SPLITSERVE_KERNELS asks for, or the fastest.
+
+    A C backend must first agree with the reference.
+    """
     if device.type == "cuda":
         return _triton(device)
     if device.type != "cpu":
@@ -51,7 +56,15 @@ def load_ops(device: torch.device, name: str | None = None) -> Ops:
         )
     if library is None or name == ReferenceOps.name:
         return ReferenceOps()
-    return NativeOps(library, name or names[0])
+    for candidate in [name] if name else library.instruction_sets:
+        if _passes(library, candidate):
+            return NativeOps(library, candidate)
+    if name:
+        raise ValueError(
+            f"The {name!r} kernels differ from the reference on this machine; "
+            "unset SPLITSERVE_KERNELS or set it to another backend."
+        )
+    return ReferenceOps()
 
 
 def _triton(device: torch.device) -> Ops:
