@@ -11,14 +11,16 @@ SPLIT = 512  # of attention, in Triton
 LONG_OPENING = SHARED_OPENING * 12 + SHARED_OPENING[:30]  # about 475 tokens
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+@pytest.fixture(scope="module", params=["float32", "bfloat16", "bfloat16 int8"])
 def matrix(request, tiny, device_name):
-    dtype = request.param
-    with encoder_service(tiny, "--dtype", dtype, "--device", device_name) as encoder:
+    dtype, _, quantization = request.param.partition(" ")
+    flags = "--dtype", dtype, "--quantization", quantization or "none", "--device", device_name
+    with encoder_service(tiny, *flags) as encoder:
         yield Matrix(
             tiny,
             prompts("auto", opening=LONG_OPENING),
             dtype=dtype,
+            quantization=quantization or None,
             device=device_name,
             encoder=(encoder,),
             max_model_len=SPLIT + 64,

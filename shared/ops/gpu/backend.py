@@ -8,6 +8,8 @@ metadata.
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,9 +19,9 @@ from torch import Tensor
 
 from shared.model.activations import Activation
 from shared.model.paging import PAGE_TOKENS
-from shared.model.quantization.matrix import CodeFormat
+from shared.model.quantization.matrix import W8A8, CodeFormat, Matrix
 from shared.ops.forms import checked, dense, head_count, rotary_head_dim
-from shared.ops.gpu import attention, experts, linear, recurrent, rowwise, sampler, tiles
+from shared.ops.gpu import attention, experts, integer, linear, recurrent, rowwise, sampler, tiles
 from shared.ops.gpu.jit import Kernel
 from shared.ops.interface import AttentionMetadata, KVCache, Ops, Weight
 from shared.ops.routing import Routing
@@ -78,6 +80,27 @@ class TritonOps(Ops):
                 rows[:, :depth].copy_(matrix.detach())
         return data
 
+    def _pack(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
+        """Tensor cores take signed codes, and a tile reads one group's scales at a time."""
+        weight = super()._pack(experts)
+        if weight.scaling is None or weight.scaling.encoding != W8A8:
+            return weight
+        scaling = replace(weight.scaling, scales=weight.scaling.scales.mT.contiguous())
+        return replace(weight, data=weight.data.bitwise_xor_(128).view(torch.int8), scaling=scaling)
+
+    def _inputs(self, x: Tensor, weight: Weight) -> tuple[Argument, ...]:
+        """`x` as a product reads it, its row stride in eights, and its scales if it is codes."""
+        if weight.scaling is None or weight.scaling.encoding != W8A8:
+            x = _aligned(x, weight.dtype)
+            return x, x.stride(0) // 8, None
+        (count, depth), block = x.shape, _BLOCK // W8A8.group
+        groups = triton.cdiv(depth, W8A8.group)
+        codes = x.new_empty(count, groups * W8A8.group, dtype=torch.int8)
+        scales = x.new_empty(count, groups, dtype=torch.float32)
+        grid, fields = (count, triton.cdiv(groups, block)), (x, x.stride(0), codes, scales)
+        self.launch(integer.quantize_rows, grid, *fields, DEPTH=depth, GROUPS=groups, BLOCK=block)
+        return codes, codes.stride(0) // 8, scales
+
     def linear(
         self,
         x: Tensor,
@@ -93,11 +116,11 @@ class TritonOps(Ops):
         shape = tiles.LinearShape(dtype, columns, depth, *extras, out.dtype, encoding=encoding)
         tile = tile or self.tiles.pick(shape, count, shape.plain())
         self._operand(x, count, depth)
-        x = _aligned(x if order is None else x.index_select(1, order), dtype)
+        inputs = self._inputs(x if order is None else x.index_select(1, order), weight)
         self.launch(
             linear.linear,
             (triton.cdiv(count, tile.rows) * triton.cdiv(columns, tile.columns),),
-            *(x, x.stride(0) // 8, weight.data, *scaling, weight.bias),
+            *(*inputs, weight.data, *scaling, weight.bias),
             *self._matrix(residual, count, columns),
             *self._operand(out, count, columns),
             *(count, columns),
@@ -144,12 +167,11 @@ class TritonOps(Ops):
         if orders is not None:  # each pair gets a row of its own, in the order of its expert
             own = orders.index_select(0, routing.experts.flatten()).long()
             x, sharing = x.gather(1, own.view(len(x), sharing * depth)).view(pairs, depth), 1
-        x = _aligned(x, dtype)
         begun = min(pairs, expert_count)  # at worst, so many tiles hold only one pair
         self.launch(
             linear.grouped_linear,
             (triton.cdiv(columns, tile.columns), begun + (pairs - begun) // tile.rows),
-            *(x, x.stride(0) // 8, sharing, weight.data, *scaling),
+            *(*self._inputs(x, weight), sharing, weight.data, *scaling),
             *(routing.order, routing.counts, expert_count),
             *(*self._operand(out, pairs, columns), columns),
             EXPERTS=triton.next_power_of_2(expert_count),

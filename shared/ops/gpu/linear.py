@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from shared.ops.gpu.integer import integer_sums
 from shared.ops.gpu.jit import inline, kernel
 
 _BAND = tl.constexpr(8)  # tiles of rows that cross the columns together, and share the L2 cache
@@ -72,7 +73,10 @@ def _weights(
 
 @inline
 def _tile(
-    row_starts: tl.tensor,  # [rows, 1]
+    x: tl.tensor,
+    x_eights: tl.tensor,
+    x_scales: tl.tensor,
+    rows: tl.tensor,  # [rows, 1]
     real: tl.tensor,  # [rows, 1]: which of them may be read
     weight: tl.tensor,
     scales: tl.tensor,
@@ -91,24 +95,39 @@ def _tile(
     TERMS: tl.constexpr,
 ) -> tl.tensor:
     own = tl.minimum(columns, column_count - 1)  # what lies past the edge is computed, not stored
-    terms = tl.arange(0, TERMS)
-    inputs = row_starts + terms[None, :]
-    gates = first_column + own
-    ups = gates + column_count
-
-    y = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
-    up = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
-    for start in range(0, DEPTH, TERMS):
-        part = tl.load(inputs + start, real & (start + terms[None, :] < DEPTH), 0.0)
-        w = _weights(
-            weight, scales, zeros, gates, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
+    if CODES == "w8a8":
+        y, up = integer_sums(
+            x,
+            x_scales,
+            rows,
+            real,
+            weight,
+            scales,
+            first_column,
+            own,
+            column_count,
+            ROW_SIZE,
+            GATED,
+            TERMS,
         )
-        y = tl.dot(part, w.to(part.dtype), y, input_precision="ieee")
-        if GATED:
+    else:
+        terms = tl.arange(0, TERMS)
+        inputs = x + rows * x_eights * 8 + terms[None, :]
+        gates = first_column + own
+        ups = gates + column_count
+        y = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
+        up = tl.zeros((real.shape[0], columns.shape[1]), tl.float32)
+        for start in range(0, DEPTH, TERMS):
+            part = tl.load(inputs + start, real & (start + terms[None, :] < DEPTH), 0.0)
             w = _weights(
-                weight, scales, zeros, ups, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
+                weight, scales, zeros, gates, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
             )
-            up = tl.dot(part, w.to(part.dtype), up, input_precision="ieee")
+            y = tl.dot(part, w.to(part.dtype), y, input_precision="ieee")
+            if GATED:
+                w = _weights(
+                    weight, scales, zeros, ups, start, DEPTH, ROW_SIZE, CODES, GROUP, SPAN, TERMS
+                )
+                up = tl.dot(part, w.to(part.dtype), up, input_precision="ieee")
 
     if bias is not None:
         y += tl.load(bias + own)
@@ -122,8 +141,9 @@ def _tile(
 
 @kernel("x", "weight")
 def linear(
-    x: tl.tensor,  # in the weight's dtype
+    x: tl.tensor,  # in the weight's dtype, or codes
     x_eights: tl.tensor,  # the row stride in eights, which shows the compiler that rows are aligned
+    x_scales: tl.tensor,  # if it is codes, or None
     weight: tl.tensor,  # [gate and up, or just one; columns; ROW_SIZE]
     scales: tl.tensor,  # [gate and up, or just one; columns; groups] if it is codes, or None
     zeros: tl.tensor,  # likewise
@@ -151,7 +171,10 @@ def linear(
     rows = (band * _BAND + within % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (within // height).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     y = _tile(
-        x + rows * x_eights * 8,
+        x,
+        x_eights,
+        x_scales,
+        rows,
         rows < row_count,
         weight,
         scales,
@@ -179,6 +202,7 @@ def linear(
 def grouped_linear(
     x: tl.tensor,
     x_eights: tl.tensor,
+    x_scales: tl.tensor,
     sharing: tl.tensor,  # pairs to a row of `x`
     weight: tl.tensor,  # [experts; gate and up, or just one; columns; ROW_SIZE]
     scales: tl.tensor,
@@ -214,7 +238,10 @@ def grouped_linear(
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0), 0) + places, real, 0)
         columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         y = _tile(
-            x + (pairs // sharing).to(tl.int64) * x_eights * 8,
+            x,
+            x_eights,
+            x_scales,
+            (pairs // sharing).to(tl.int64),
             real,
             weight,
             scales,

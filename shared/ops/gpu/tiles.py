@@ -1,6 +1,6 @@
 """The shapes in which products and attention work.
 
-The plain tile defines the bits, so only the dtype and the width of a head decide it. A candidate
+The plain tile defines the bits, so only the types and the width of a head decide it. A candidate
 is used for a shape and a range of row counts once the device has shown that it gives those bits.
 All fit the shared memory that a block may have: 99 KiB from sm_80 on, and 227 KiB on sm_90.
 """
@@ -12,7 +12,7 @@ import torch
 import triton
 
 from shared.model.activations import Activation
-from shared.model.quantization.matrix import CodeFormat
+from shared.model.quantization.matrix import W8A8, CodeFormat
 
 SPLIT_KEYS = 512
 ROW_LIMITS = 16, 64, 256  # the last row count of each range, but for the one that has no end
@@ -55,6 +55,10 @@ _TENSOR_CORE_TILES = {
     LinearTile(128, 128, 64, 8, 3): (2, 3),
     LinearTile(128, 256, 32, 8, 4): (3,),
 }
+# Each output has an integer sum beside its float one, for which the largest tile lacks registers.
+_INTEGER_TILES = {
+    tile: ranges for tile, ranges in _TENSOR_CORE_TILES.items() if tile.columns <= 128
+}
 _FLOAT32_TILES = {LinearTile(16, 32, 64, 4, 3): (0, 1)}
 
 
@@ -80,7 +84,7 @@ class LinearShape(NamedTuple):
         return f"product {self.depth} to {self.columns}" + "".join(f", {x}" for x in extras)
 
     def plain(self) -> LinearTile:
-        if self.dtype == torch.float32:  # which has no tensor cores
+        if self.dtype == torch.float32 and self.encoding != W8A8:  # it has no tensor cores
             return LinearTile(64, 64, 32, 4, 3)
         return LinearTile(64, 64, 64, 4, 4)
 
@@ -88,6 +92,7 @@ class LinearShape(NamedTuple):
         if self.experts:  # what a tile sees is one expert's share
             rows = rows * self.chosen // self.experts
         table = _FLOAT32_TILES if self.dtype == torch.float32 else _TENSOR_CORE_TILES
+        table = _INTEGER_TILES if self.encoding == W8A8 else table
         tiles = [tile for tile, ranges in table.items() if row_range(rows) in ranges]
         if self.gated:  # two matrices share the registers and the shared memory
             tiles = [tile._replace(columns=tile.columns // 2) for tile in tiles]

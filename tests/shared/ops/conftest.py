@@ -72,11 +72,11 @@ def tuned_interpreter():
 
         Its own is the host's BLAS, whose order of summation changes across a tile.
         """
-        left, right = (np.ascontiguousarray(x.data, np.float32) for x in (a, b))
+        left, right = (np.ascontiguousarray(x.data, sums.data.dtype) for x in (a, b))
         total = sums.data
         for start in range(0, len(right), 16):
             total = total + np.einsum("ik,kj", left[:, start:][:, :16], right[start:][:16])
-        return interpreter.TensorHandle(total, tl.float32)
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
 
     builder = interpreter.interpreter_builder
     builder.create_dot = dot

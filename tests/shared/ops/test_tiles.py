@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shared.device import open_device
-from shared.model.quantization.matrix import CodeFormat, seeded
+from shared.model.quantization.matrix import W8A8, CodeFormat, seeded
 from shared.ops import AttentionMetadata
 from shared.ops.autotune import PLAIN, tuner
 from shared.ops.autotune.__main__ import CandidateChecker
@@ -129,13 +129,16 @@ def test_a_product_takes_the_tile_kept_for_its_rows_and_has_the_same_bits(
             assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
 
 
-def test_a_quantised_product_has_its_tiles_proved_on_its_own_kind_of_codes(ops, tune, launches):
-    matrix, x = seeded(20, 320, CodeFormat("int4", 64), torch.float16), torch.randn(3, 320)
+@pytest.mark.parametrize("encoding", [CodeFormat("int4", 64), W8A8], ids=str)
+def test_a_quantised_product_has_its_tiles_proved_on_its_own_kind_of_codes(
+    ops, tune, launches, encoding
+):
+    matrix, x = seeded(20, 320, encoding, torch.float16), torch.randn(3, 320)
     weight = ops.pack(matrix)
     expected = linear(ops, x, weight)
     (result,) = tune(decoding=False)
     assert torch.equal(linear(ops, x, weight), expected)
-    assert {constants["CODES"] for _, _, constants in launches} == {"int4"}
+    assert {launch[2]["CODES"] for launch in launches if launch[0] == "linear"} == {encoding.kind}
     assert not INTERPRETED or (result.kept != PLAIN and not result.dropped)
 
 

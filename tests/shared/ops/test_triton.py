@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shared.model.quantization.matrix import CodeFormat, seeded
+from shared.model.quantization.matrix import W8A8, CodeFormat, seeded
 from shared.ops import AttentionMetadata, Routing
 from shared.ops.sampling.interface import OPTION_COUNT, GrammarMasks, SamplerRows
 from shared.ops.states import StateMetadata
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="these need the compiler")
 
 KERNELS = {
     *("embed", "rope_angles", "linear", "norm", "rope_kv", "attention", "merge"),
-    *("route", "group", "grouped_linear", "weighted_sum"),
+    *("route", "group", "grouped_linear", "weighted_sum", "quantize_rows"),
     *("gate", "soft_cap", "causal_conv", "delta_rule"),
     *("adjust", "truncate", "draw", "score"),
 }
@@ -35,6 +35,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
         "linear",
         "experts",
         "quantized",
+        "integer",
         "rowwise",
         "attention",
         "recurrent",
@@ -120,6 +121,8 @@ def everything(ops, dtype, head_dim, rows=3, shift=0, heads=2):
     ops.route(matrix(128), routing, renormalize=True)
     ops.route(matrix(128), routing, renormalize=True, scales=torch.zeros(128))
     ops.soft_cap(x, 30.0)
+    codes = seeded(x.shape[1], 4304, W8A8, dtype)  # whose last group is half full
+    ops.linear(matrix(4304, dtype), ops.pack(codes), x, x)
     ops.weighted_sum(each, routing.weights, x, x)
     ops.gate(matrix(x.shape[1], dtype), x, "sigmoid")
     runs, key_heads = StateMetadata(ints(), ints(), ints()), torch.zeros(heads, dtype=torch.int32)
@@ -149,6 +152,9 @@ def quantized(ops, dtype, _):
     ops.linear(matrix(200), ops.pack(seeded(128, 200, CodeFormat("int8", 200), dtype)), matrix(128))
     experts = [seeded(128, 768, CodeFormat("fp8", 128), dtype)] * 2
     ops.grouped_linear(matrix(768), ops.pack_experts(experts), routing, matrix(128))
+    experts = [seeded(128, 768, W8A8, dtype)] * 2
+    ops.grouped_linear(matrix(768), ops.pack_experts(experts, experts), routing, matrix(128))
+    assert ".s32.s8.s8" in ops.binaries[-1].asm["ptx"]
 
 
 def makers(rows, shift):
@@ -201,6 +207,8 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
         tiles.LinearShape(kind, 256, 768, False, False, False, None, torch.float32, 4, 2),
         tiles.LinearShape(kind, 256, 4096, True, False, False, "silu", kind, encoding=int4),
         tiles.LinearShape(kind, 256, 768, False, False, False, None, kind, 4, 2, fp8),
+        tiles.LinearShape(kind, 256, 4304, False, True, True, None, torch.float32, encoding=W8A8),
+        tiles.LinearShape(kind, 256, 2048, True, False, False, "silu", kind, 4, 2, W8A8),
         *(tiles.AttentionShape(kind, head_dim, 8, 2, kind) for head_dim in head_dims),
     ]
     ops.tiles.most_rows = dict.fromkeys(shapes, 1000)
@@ -209,7 +217,7 @@ def test_each_candidate_compiles_and_fits(compiler, architecture, dtype, head_di
             trial.adopt(ops, name)
     names = {binary.name for binary in ops.binaries}
     attention = {"attention", "merge"} if head_dims else set()
-    assert names == {"linear", "route", "group", "grouped_linear"} | attention
+    assert names == {"linear", "route", "group", "grouped_linear", "quantize_rows"} | attention
     for binary in ops.binaries:
         check_binary(binary, architecture, dtype)
 
@@ -221,7 +229,7 @@ def check_binary(binary, architecture, dtype):
     assert "atom." not in ptx and ".tf32" not in ptx  # an order by chance; 10 bits for 23
     if binary.name in ("linear", "grouped_linear", "attention"):
         tensor_cores = "mma.sync" in ptx or "wgmma.mma_async" in ptx
-        assert tensor_cores == (dtype != "float32")
+        assert tensor_cores == (dtype != "float32" or ".s32.s8.s8" in ptx)
 
 
 @pytest.mark.ci
