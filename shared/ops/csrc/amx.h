@@ -128,7 +128,7 @@ static void amx_tasks(const void *argument, struct tasks *tasks) {
 enum status run_amx(const struct call *call, int threads) {
     if (call->op != LINEAR) return run_avx512bf16(call, threads);
     const struct linear *product = &call->linear;
-    if (suits_integer_amx(product)) return linear(amx_integer_tasks, product, threads);
+    if (suits_integer_amx(product)) return linear_in_shares(amx_integer_tasks, product, 1, threads);
     if (product->scaling.kind || product->weight.dtype != BF16) return run_avx512bf16(call, threads);
-    return linear(amx_tasks, product, threads);
+    return linear_in_shares(amx_tasks, product, 1, threads);
 }
