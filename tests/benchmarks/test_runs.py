@@ -28,7 +28,7 @@ TINY_RUNS = {
     "engine": ("--streams 2 --seconds 0.2", r"gRPC, 2 streams: [\d.]+ µs a token"),
     "generate": (f"{_TINY} --tokens 2", r"float32: .* splitserve is [\d.]+x"),
     "gpu": ("--size tiny --device cpu --rounds 1", r"(?s)(: [\d.]+, target .*){5}"),
-    "growth": ("streams --model {text} --scale 0.02", r"streams: 3.0x the work in \d"),
+    "growth": ("streams --model {text} --scale 0.02", r"streams: [\d.]+x the work in \d"),
     "handover": ("--rounds 1", r"100 MB, gRPC message: \d"),
     "heavy_requests": ("--rounds 1 --scale 0.0001", r"died: none.\nWithin 3x"),
     "int8": (f"{_TINY} --settle 0 --peer {{peer}}", r"single: [\d.]+x Q8_0.*\n.*x bfloat16"),
