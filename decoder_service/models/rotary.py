@@ -13,6 +13,7 @@ from torch import Tensor
 
 from decoder_service.models.spec import ModelSpec, Rope
 from decoder_service.models.sublayer import Call
+from shared.model.elementary import log, rotary_frequencies
 from shared.ops import Ops
 
 
@@ -42,7 +43,7 @@ class Rotary:
 
 def frequencies(rope: Rope, width: int) -> Tensor:
     """float32 [width / 2], in radians for each position."""
-    plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, width, 2).float() / width)
+    plain = torch.from_numpy(rotary_frequencies(rope.theta, width))
     few, many = rope.turns
     match rope.scaling:
         case "default":
@@ -56,7 +57,7 @@ def frequencies(rope: Rope, width: int) -> Tensor:
             kept = ((turns - few) / max(many - few, 1e-9)).clamp(0, 1)
         case "yarn":  # it blends by a frequency's index, not by its turns
             first, last = (
-                width / 2 * math.log(rope.trained_positions / (math.tau * count), rope.theta)
+                width / 2 * log(rope.trained_positions / (math.tau * count)) / log(rope.theta)
                 for count in (many, few)
             )
             if rope.truncate:

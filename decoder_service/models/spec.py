@@ -170,4 +170,4 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         So a sublayer's output is added as it is, and since only norms read the state, nothing but
         their epsilon and the embeddings need know.
         """
-        return self.norm_eps / self.residual_scale**2
+        return self.norm_eps / (self.residual_scale * self.residual_scale)

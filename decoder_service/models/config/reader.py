@@ -1,5 +1,7 @@
 """Puts a config's options together, with its family's defaults for those that it leaves out."""
 
+import math
+
 import msgspec
 
 from decoder_service.models.config.layers import (
@@ -70,8 +72,9 @@ def _read_config(config: Config, family: Family) -> ModelSpec:
     stretched = int(rope.factor * rope.trained_positions) if rope.scaling == "yarn" else 0
     mixers, delta = read_mixers(model, text)
     feed_forwards, experts = read_experts(model, text)
-    embedding_scale = hidden**0.5 if model.scaled_embeddings else 1.0
-    attention_scale = model.attention_scale or own.get("query_pre_attn_scalar", head_dim) ** -0.5
+    embedding_scale = math.sqrt(hidden) if model.scaled_embeddings else 1.0
+    scores_divisor = math.sqrt(own.get("query_pre_attn_scalar", head_dim))
+    attention_scale = model.attention_scale or 1 / scores_divisor
     vision = config.get("vision_config") or {}
     longest_span = config.get(*family.span_option) if family.span_option else 0
     if spans and family.media_kinds:

@@ -1,13 +1,12 @@
 """Rotary positions: their scaling, the part of a head that turns, and their axes."""
 
-import math
-
 from msgspec import structs
 
 from decoder_service.models.config.layers import FULL, SLIDING
 from decoder_service.models.config.refusals import refuse, refuse_unimplemented
 from decoder_service.models.config.text_models import Config, TextModel
 from decoder_service.models.spec import Rope
+from shared.model.elementary import log
 
 _PARTIAL = "partial_rotary_factor"
 
@@ -85,7 +84,7 @@ def _read_scaling(options: Config, default_theta: float, text: Config) -> Rope:
 
 
 def _yarn_gain(factor: float, options: Config) -> float:
-    slope = 0.1 * math.log(max(factor, 1))
+    slope = 0.1 * log(max(factor, 1))
     if (own := options.get("mscale")) and (overall := options.get("mscale_all_dim")):
         return float((1 + slope * own) / (1 + slope * overall))
     return 1 + slope

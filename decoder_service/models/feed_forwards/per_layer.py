@@ -4,6 +4,7 @@ inputs = (table[token] + norm(projection(embedding))) / sqrt(2)        for all l
 hidden += norm(down(activation(gate(hidden)) * inputs[layer]))        after a layer's feed-forward
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -57,9 +58,9 @@ class PerLayerEmbedding:
         if spec.per_layer.media_token is not None:
             self.table[spec.per_layer.media_token] = self.table[spec.per_layer.pad_token]
         # The first factor is rounded to the dtype, as it was in training.
-        self._scale = stored.new_tensor(_width(spec) ** 0.5).item() * 0.5**0.5
+        self._scale = stored.new_tensor(math.sqrt(_width(spec))).item() * math.sqrt(0.5)
         self._projection = ops.pack(*reader.linear((_PROJECTION, self._columns.own)))
-        self._norm = reader.norm(_PROJECTION_NORM) * 0.5**0.5
+        self._norm = reader.norm(_PROJECTION_NORM) * math.sqrt(0.5)
 
     def tensors(self) -> "Iterator[Tensor]":
         yield from (self.table, *self._projection.tensors, self._norm)

@@ -14,6 +14,7 @@ from decoder_service.worker.sampling.grammar import Grammar, MaskBudget
 from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.sequence import SequenceState
 from shared.device import Device
+from shared.model.elementary import log
 from shared.ops.sampling.interface import OPTION_COUNT, OPTIONS
 
 # Within these, no option gives a NaN or a number that the kernels would flush to zero.
@@ -93,7 +94,7 @@ class SamplerSlots:
             "top_k": spec.top_k if spec.top_k < self._vocab_size else 0,
             "rules": 0 if rules is None else rules.data_ptr(),
             "temperature": spec.temperature and min(max(spec.temperature, _COLDEST), _HOTTEST),
-            "log_min_p": math.log(spec.min_p) if spec.min_p else -math.inf,
+            "log_min_p": log(spec.min_p) if spec.min_p else -math.inf,
             "top_p": max(spec.top_p, _TINIEST),
             "repetition_penalty": max(spec.repetition_penalty, _TINIEST),
             "frequency_penalty": spec.frequency_penalty,

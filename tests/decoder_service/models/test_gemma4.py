@@ -68,7 +68,8 @@ def test_each_layers_shapes_and_frequencies_are_those_of_transformers(name):
 
     rotary = type(model.rotary_emb)(config)
     for kind, rope in zip((FULL, SLIDING), spec.ropes, strict=True):
-        assert torch.equal(frequencies(*rope), getattr(rotary, f"{kind}_inv_freq"))
+        theirs = getattr(rotary, f"{kind}_inv_freq")  # whose last bit follows the CPU
+        torch.testing.assert_close(frequencies(*rope), theirs, rtol=2**-22, atol=0)
     if name == "E2B":
         assert [shape.kv_layer for shape in spec.layer_shapes[14:20]] == [None, *[13] * 4, 14]
         with pytest.raises(StartupError, match=r"--pp is 2.*num_kv_shared_layers"):
