@@ -1,12 +1,15 @@
 """A sound file as one channel of float32 samples, at the rate that a model listens at."""
 
+import ctypes
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from itertools import chain, groupby
 from typing import Any
 
 import av
+import av._core
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,10 +36,39 @@ _LOUDEST = 2.0**15  # floats may exceed 1, but their squares must stay finite
 _FILTER_TAIL = 64  # samples at the lower of the two rates
 
 
+class _PlainC:
+    """While any thread is inside, FFmpeg picks no vector instructions.
+
+    Its lossy decoders and its resampler sum floats in an order that follows those, even in their
+    bit-exact mode. The switch holds for the process, and the scaler must not see it change while it
+    sets up: so no family takes both audio and video.
+    """
+
+    def __init__(self) -> None:
+        self._ffmpeg = ctypes.CDLL(av._core.__file__)  # which leads to the libraries that PyAV uses
+        self._lock, self._inside, self._flags = threading.Lock(), 0, 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._flags = self._ffmpeg.av_get_cpu_flags()
+                self._ffmpeg.av_force_cpu_flags(0)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._ffmpeg.av_force_cpu_flags(self._flags)
+
+
+_plain_c = _PlainC()
+
+
 def decode_audio(data: bytes, rate: int, longest_s: float) -> Samples:
     """The mean of the channels. All faults are raised as InvalidRequestError."""
     parts: list[Samples] = []
-    with opened(data, _AUDIO) as (container, stream):
+    with _plain_c, opened(data, _AUDIO) as (container, stream):
         frames = _within_limits(_decoded(container, stream), longest_s)
         for own_rate, stretch in groupby(frames, lambda frame: frame.sample_rate):
             if len(parts) == _MOST_RATES:

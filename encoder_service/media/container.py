@@ -40,8 +40,13 @@ def ffmpeg_versions() -> str:
 @contextmanager
 def opened(data: bytes, kind: Kind) -> Iterator[tuple[InputContainer, Any]]:
     """The file and its first stream of that kind. All faults are raised as InvalidRequestError."""
-    # One thread, since the cores are shared out on purpose.
-    decoding = {"threads": "1", "max_pixels": str(MOST_FRAME_PIXELS)}
+    decoding = {
+        "threads": "1",  # since the cores are shared out on purpose
+        "max_pixels": str(MOST_FRAME_PIXELS),
+        # Codecs before H.264 leave some rounding open. These two settle it for all CPUs.
+        "flags": "+bitexact",
+        "idct": "simple",
+    }
     demuxing = {
         "format_whitelist": ",".join(kind.demuxers),
         "codec_whitelist": ",".join(kind.decoders),

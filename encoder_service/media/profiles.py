@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageCms
 from PIL.ImageFilter import Color3DLUT
 
+from shared.model.elementary import exp, power
+
 Floats = NDArray[np.float64]
 
 _MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # by a profile's colour space
@@ -40,7 +42,7 @@ def icc_transform(profile: Any, mode: str) -> ImageCms.ImageCmsTransform | None:
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, TypeError, ValueError, ImageCms.PyCMSError):
         return None
-    probe = Image.fromarray(np.rint(255 * _grid(18)).astype(np.uint8)[None]).convert(mode)
+    probe = Image.fromarray(_grid(np.linspace(0, 255, 18)).astype(np.uint8)[None]).convert(mode)
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     return transform if np.abs(change).max() > _ROUNDING else None
 
@@ -56,42 +58,53 @@ def cicp_table(primaries: int, transfer: int) -> Color3DLUT | None:
 def _table(primaries: int, transfer: int) -> Color3DLUT:
     """FFmpeg's scaler can tone-map too, but takes seconds to set that up for each clip."""
     to_light = {_SRGB_CURVE: _srgb_light, _PQ: _pq_light, _HLG: _hlg_light}[transfer]
-    to_srgb = np.linalg.solve(_to_xyz(_BT709), _to_xyz(primaries))
-    light = (to_light(_grid(_TABLE_SIDE)) @ to_srgb.T).clip(0)
+    to_srgb = _product(_inverse(_to_xyz(_BT709)), _to_xyz(primaries))
+    light = _product(to_light(np.arange(_TABLE_SIDE) / (_TABLE_SIDE - 1)), to_srgb.T).clip(0)
     if transfer != _SRGB_CURVE:
         light = _tone_mapped(light)
-    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * power(light, 1 / 2.4) - 0.055)
     return Color3DLUT(_TABLE_SIDE, signal.astype(np.float32))
 
 
-def _grid(side: int) -> Floats:
-    """[side³, 3] colours from 0 to 1, with red changing fastest."""
-    return np.indices((side,) * 3).reshape(3, -1).T[:, ::-1] / (side - 1)
+def _grid(levels: Floats) -> Floats:
+    """[levels³, 3]: every colour that is made of them, with red changing fastest."""
+    return levels[np.indices((len(levels),) * 3).reshape(3, -1).T[:, ::-1]]
+
+
+def _product(left: Floats, right: Floats) -> Floats:
+    """[n, 3] by [3, m]. BLAS would round as the CPU suits it."""
+    return left[:, :1] * right[0] + left[:, 1:2] * right[1] + left[:, 2:] * right[2]
+
+
+def _inverse(matrix: Floats) -> Floats:
+    adjugate = np.cross(matrix[[1, 2, 0]], matrix[[2, 0, 1]]).T
+    return np.asarray(adjugate / _product(matrix, adjugate)[0, 0])
 
 
 def _to_xyz(primaries: int) -> Floats:
     *colours, white = ((x / y, 1, (1 - x - y) / y) for x, y in (*_PRIMARIES[primaries], _D65))
     columns = np.array(colours).T
-    return np.asarray(columns * np.linalg.solve(columns, white))
+    return columns * _product(np.array([white]), _inverse(columns).T)
 
 
 def _srgb_light(signal: Floats) -> Floats:
-    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    """Like the next two, it takes one channel's levels and gives the light of their grid."""
+    return _grid(np.where(signal <= 0.04045, signal / 12.92, power((signal + 0.055) / 1.055, 2.4)))
 
 
 def _pq_light(signal: Floats) -> Floats:
     """By ITU-R BT.2100, with white at 1."""
-    power = signal ** (32 / 2523)
-    share = ((power - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * power)) ** (8192 / 1305)
-    return np.asarray(share * 10_000 / _WHITE_NITS)
+    root = power(signal, 32 / 2523)
+    share = power((root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root), 8192 / 1305)
+    return _grid(share * 10_000 / _WHITE_NITS)
 
 
 def _hlg_light(signal: Floats) -> Floats:
     """By ITU-R BT.2100 for a display of 1,000 nits, with white at 1."""
-    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    scene = np.where(signal <= 0.5, signal**2 / 3, bright)
-    luminance = scene @ _to_xyz(_BT2020)[1]
-    return np.asarray(scene * luminance[:, None] ** 0.2 * 1000 / _WHITE_NITS)
+    bright = (exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+    scene = _grid(np.where(signal <= 0.5, signal * signal / 3, bright))
+    luminance = _product(scene, _to_xyz(_BT2020)[1:2].T)
+    return np.asarray(scene * power(luminance, 0.2) * 1000 / _WHITE_NITS)
 
 
 def _tone_mapped(light: Floats) -> Floats:

@@ -19,6 +19,7 @@ from encoder_service.media.cut_short import gif_is_cut_short
 from encoder_service.media.frame_index import FrameIndex, Ticks, timed_packets
 from encoder_service.media.picture import Size
 from encoder_service.media.profiles import cicp_table
+from encoder_service.media.yuv import plain_yuv_to_rgb
 from splitserve.protocol.errors import InvalidRequestError
 
 # What a request or a processor may ask for.
@@ -40,8 +41,9 @@ _VIDEO = Kind(
 _MOST_PIXELS_DECODED = 2**37
 _MOST_PIXELS_FOR_A_FRAME = 2**34
 _MOST_STRETCH = 4  # of a pixel; more is a writer's mistake
-# The scaler's quick path is a few levels off, which a change of colour space would magnify.
-_PRECISE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_BIT_EXACT = Interpolation.BITEXACT | Interpolation.ACCURATE_RND  # the same on every CPU
+# Without it the scaler is a few levels off, which a change of colour space would magnify.
+_PRECISE = Interpolation.FULL_CHR_H_INT
 
 
 class VideoReader:
@@ -156,12 +158,14 @@ def _check_decoded(pixels_in_all: int, pixels_for_a_frame: int) -> None:
 
 def _in_srgb(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
     table = cicp_table(frame.color_primaries, frame.color_trc)
+    if not table and (plain := plain_yuv_to_rgb(frame)):
+        return plain
     has_alpha = any(component.is_alpha for component in frame.format.components)
     try:
         converted = converter.reformat(
             frame,
             format="rgba" if has_alpha else "rgb24",
-            interpolation=_PRECISE if table else None,
+            interpolation=_BIT_EXACT | Interpolation.BILINEAR | (_PRECISE if table else 0),
             threads=1,
         )
     except av.FFmpegError:
