@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from msgspec import Meta, Struct, field
 from PIL.Image import Resampling
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.gemma3.configuration_gemma3 import Gemma3Config
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
@@ -17,7 +17,7 @@ from encoder_service.families.adapter import Adapter, Setup, read_options
 from encoder_service.families.configs import read_config, refuse
 from encoder_service.families.pixels import Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
-from encoder_service.tower import each_alone
+from encoder_service.tower import cell_sums
 from shared.model.layout import Layout, MediaItem
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -72,9 +72,11 @@ class Gemma3(Adapter[Pixels]):
         self.patches_per_row = (self._side // vision.patch_size) ** 2 // self.piece_rows
         with torch.device("meta"):
             self._vision = SiglipVisionModel(vision)
-            self._projector = Gemma3MultiModalProjector(config)
+            projector = Gemma3MultiModalProjector(config)
         setup.load(self._vision, "vision_tower.vision_model.", "vision_tower.")
-        setup.load(self._projector, "multi_modal_projector.")
+        setup.load(projector, "multi_modal_projector.")
+        self._patches, self._cell = projector.patches_per_image, projector.kernel_size  # a side
+        self._projector = _as_modules(projector, vision.layer_norm_eps)
         if self._vision.use_head:  # nothing reads its result
             self._vision.use_head = False
             del self._vision.head
@@ -103,7 +105,9 @@ class Gemma3(Adapter[Pixels]):
     def compute(self, *pieces: Pixels) -> Tensor:
         pixels = self.settings.normalised(np.stack(pieces), self._device)
         states = self._vision(pixels).last_hidden_state
-        return each_alone(self._projector, states.split(1)).flatten(0, 1)
+        sums = cell_sums(states.unflatten(1, (self._patches, -1)), self._cell)
+        rows: Tensor = self._projector(sums / self._cell**2)
+        return rows
 
     def largest_piece(self) -> Pixels:
         return blank(self._side, self._side)
@@ -117,3 +121,13 @@ class Gemma3(Adapter[Pixels]):
             scan = self.settings.do_pan_and_scan
         picture = Picture(item.data, self._max_pixels)
         return picture, self.settings.crops(picture.size) if scan and not item.low_detail else []
+
+
+def _as_modules(projector: Any, eps: float) -> nn.Module:
+    """Its norm and its product, in the forms that the kernels stand in for."""
+    matrix = projector.mm_input_projection_weight
+    with torch.device("meta"):
+        norm, linear = nn.RMSNorm(len(matrix), eps), nn.Linear(*matrix.shape, bias=False)
+    norm.weight = nn.Parameter(1 + projector.mm_soft_emb_norm.weight.float())
+    linear.weight = nn.Parameter(matrix.T)
+    return nn.Sequential(norm, linear).requires_grad_(False)

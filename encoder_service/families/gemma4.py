@@ -1,6 +1,5 @@
 """Gemma 4: a picture keeps its shape within a budget of rows, each the mean of some patches."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
@@ -8,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 from msgspec import Struct
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.gemma4.configuration_gemma4 import Gemma4Config
 from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder, Gemma4VisionModel
 
@@ -16,7 +15,7 @@ from encoder_service.families.adapter import Adapter, Setup, read_options
 from encoder_service.families.configs import read_config, refuse
 from encoder_service.families.pixels import Colour, Pixels, PixelSettings, blank
 from encoder_service.media.picture import Picture, Size, library_versions
-from encoder_service.tower import each_alone
+from encoder_service.tower import axial_angles, cell_sums
 from shared.model.activations import BY_CONFIG_NAME
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
@@ -83,10 +82,12 @@ class Gemma4(Adapter[Pixels]):
         self._bidirectional = config.text_config.use_bidirectional_attention == "vision"
         with torch.device("meta"):
             self._vision: Any = Gemma4VisionModel(vision)
-            self._projector = Gemma4MultimodalEmbedder(vision, config.text_config)
+            embedder = Gemma4MultimodalEmbedder(vision, config.text_config)
         del self._vision.encoder.rotary_emb
         setup.load(self._vision, "vision_tower.")
-        setup.load(self._projector, "embed_vision.")
+        setup.load(embedder, "embed_vision.")
+        norm = nn.RMSNorm(vision.hidden_size, vision.rms_norm_eps).requires_grad_(False)  # of ones
+        self._projector = nn.Sequential(norm, embedder.embedding_projection)
         super().__init__(setup, self._vision, self._projector)
 
     def describe(self, item: MediaItem) -> Layout:
@@ -115,11 +116,12 @@ class Gemma4(Adapter[Pixels]):
         (x, y), (across, down) = positions, embedder.position_embedding_table
         states = embedder.input_proj(2 * (torch.cat(list(map(self.patches, pieces))) - 0.5))
         states += across[x] + down[y]
-        lengths, angles = tuple(map(math.prod, shapes)), self._angles(positions)
+        lengths, theta = tuple(map(math.prod, shapes)), self._config.rope_parameters["rope_theta"]
+        angles = axial_angles(self._ops, positions, self._config.head_dim, theta)
         for layer in self._vision.encoder.layers:
             layer(states, lengths, *angles)
         grids = zip(states.split(lengths), shapes, strict=True)
-        return each_alone(self._rows, (own.unflatten(0, shape) for own, shape in grids))
+        return self._rows([own.unflatten(0, shape) for own, shape in grids])
 
     def largest_piece(self) -> Pixels:
         return blank(self.settings.cell, self.settings.cell * self.piece_rows)
@@ -140,22 +142,11 @@ class Gemma4(Adapter[Pixels]):
         picture = Picture(item.data, self._max_pixels)
         return picture, self.settings.grid(picture.size, _BUDGETS[0] if item.low_detail else budget)
 
-    def _angles(self, positions: Tensor) -> Tensor:
-        """[cosines and sines, patch, head_dim / 2]. One half turns with x, and the other with y."""
-        half, theta = self._config.head_dim // 2, self._config.rope_parameters["rope_theta"]
-        frequencies = 1.0 / theta ** (torch.arange(0, half, 2).float() / half)
-        axes = torch.arange(2, dtype=torch.int32).repeat_interleave(half // 2)
-        turns = axes.to(self._device), frequencies.repeat(2).to(self._device)
-        angles = torch.empty(2, positions.shape[1], half, device=self._device)
-        self._ops.rope_angles(positions, turns[0], turns[1], 1.0, angles[0], angles[1])
-        return angles
-
-    def _rows(self, states: Tensor) -> Tensor:
-        """From one picture's [y, x, width]."""
+    def _rows(self, pictures: list[Tensor]) -> Tensor:
+        """From each one's [y, x, width]."""
         side, vision = self.settings.pooling_kernel_size, self._vision
-        members = (states[y::side, x::side] for y in range(side) for x in range(side))
-        sums = functools.reduce(torch.add, members).flatten(0, 1)
-        pooled = sums * (self._config.hidden_size**0.5 / side**2)
+        sums = torch.cat([cell_sums(states, side) for states in pictures])
+        pooled = sums * (math.sqrt(self._config.hidden_size) / side**2)
         if self._config.standardize:
             pooled = (pooled - vision.std_bias) * vision.std_scale
         rows: Tensor = self._projector(pooled)

@@ -30,7 +30,7 @@ from encoder_service.families.pixels import (
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
 from encoder_service.media.video import FrameCount, FrameRate, VideoReader
-from encoder_service.tower import each_alone
+from shared.model.activations import BY_CONFIG_NAME
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 
@@ -88,6 +88,8 @@ class InternVL(Adapter[Pixels]):
         ):
             if found != implemented:
                 refuse(name, found)
+        if config.projector_hidden_act not in BY_CONFIG_NAME:
+            refuse("projector_hidden_act", config.projector_hidden_act)
         self._cells, odd = divmod(self._side // patch, 2)  # along a tile's side; a cell is a row
         if odd:
             refuse("vision_config.image_size", vision.image_size)
@@ -132,7 +134,8 @@ class InternVL(Adapter[Pixels]):
         patches = self._vision(pixels).last_hidden_state[:, 1:]  # the first is the class token
         # [piece, patch, width] -> [piece, row, column, y in cell, x in cell, width]
         cells = patches.unflatten(1, (self._cells, 2, self._cells, 2)).transpose(2, 3)
-        return each_alone(self._projector, cells.flatten(3).flatten(1, 2))
+        rows: Tensor = self._projector(cells.flatten(3).flatten(0, 2))
+        return rows
 
     def largest_piece(self) -> Pixels:
         return blank(self._side, self._side)

@@ -21,7 +21,7 @@ from encoder_service.families.pixels import (
     check_aspect,
 )
 from encoder_service.media.picture import Picture, library_versions
-from encoder_service.tower import each_alone
+from shared.model.activations import BY_CONFIG_NAME
 from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<image>"
@@ -58,6 +58,8 @@ class Llava(Adapter[Pixels]):
         vision, layer = config.vision_config, config.vision_feature_layer
         if vision.model_type != "clip_vision_model":
             refuse("vision_config.model_type", vision.model_type)
+        if config.projector_hidden_act not in BY_CONFIG_NAME:
+            refuse("projector_hidden_act", config.projector_hidden_act)
         depths = range(vision.num_hidden_layers + 1)
         if not isinstance(layer, int) or not -len(depths) <= layer < len(depths):
             refuse("vision_feature_layer", layer)
@@ -90,7 +92,8 @@ class Llava(Adapter[Pixels]):
     def compute(self, *pieces: Pixels) -> Tensor:
         pixels = self.settings.normalised(np.stack(pieces), self._device)
         states = self._vision(pixels).last_hidden_state
-        return each_alone(self._projector, states[:, -self.piece_rows :])
+        rows: Tensor = self._projector(states[:, -self.piece_rows :])
+        return rows.flatten(0, 1)
 
     def largest_piece(self) -> Pixels:
         return blank(self._side, self._side)

@@ -1,23 +1,23 @@
 """Runs transformers' own towers on our kernels.
 
-A tower keeps its modules and its light operations, which torch does on one thread. The heavy
-modules are swapped for ones that call `shared.ops`, so no bit depends on the number of threads.
+A tower keeps its structure, and its modules are swapped for ones that call `shared.ops`.
 Activations are float32 between modules. Each returns a view of a buffer that is used again: a
 result lasts until the module's next call, and a layer's until the next layer runs.
 
-Several pieces may pass through together, since a kernel's result depends on its own row alone.
-torch promises no such thing. It may add, multiply and move a batch's values, which has one right
-result; all else that it computes goes through `each_alone`.
+torch may only move values, and add, multiply or divide them one by one, which has one right result.
+Its sums and its functions follow the batch, the threads and the CPU's instruction set. A kernel's
+result depends on its own row alone, so several pieces may pass through together.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from encoder_service.tower.attention import Lengths
-from encoder_service.tower.layers import LAYERS, Rotary
+from encoder_service.tower.grids import Rotary, axial_angles, cell_sums, sum_in_order
+from encoder_service.tower.layers import LAYERS
 from encoder_service.tower.modules import LEAVES, Buffers
 from shared.model.checkpoint import Checkpoint
 from shared.model.quantization.matrix import quantize
@@ -29,9 +29,11 @@ from splitserve.protocol.errors import StartupError
 __all__ = [
     "Lengths",
     "Rotary",
-    "each_alone",
+    "axial_angles",
+    "cell_sums",
     "load_weights",
     "release_buffers",
+    "sum_in_order",
     "swap_in_kernels",
     "weights_of",
 ]
@@ -102,15 +104,10 @@ def _swap_children(module: nn.Module, ops: Ops, buffers: Buffers) -> None:
         parts = frozenset(part for part, _ in child.named_children())
         if parts in LAYERS:
             setattr(module, name, LAYERS[parts](child, ops, buffers))
-        elif type(child) in LEAVES:
-            setattr(module, name, LEAVES[type(child)](child, ops))
+        elif stand_in := LEAVES.get(type(child).__name__):
+            setattr(module, name, stand_in(child, ops))
         else:
             _swap_children(child, ops, buffers)
-
-
-def each_alone(compute: Callable[[Tensor], Tensor], pieces: Iterable[Tensor]) -> Tensor:
-    """Give `compute` one piece at a time, as if there were no batch, and join the results."""
-    return torch.cat([compute(piece).clone() for piece in pieces])
 
 
 def weights_of(module: nn.Module) -> Iterator[Tensor]:

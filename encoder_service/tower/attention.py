@@ -1,5 +1,6 @@
 """Attention within each of several sequences that are packed end to end, in one call."""
 
+import math
 from functools import lru_cache, partial
 
 import torch
@@ -17,7 +18,7 @@ class PackedAttention:
     def __init__(
         self, heads: int, head_dim: int, dtype: torch.dtype, ops: Ops, scale: float | None = None
     ) -> None:
-        self._ops, self._scale = ops, scale or head_dim**-0.5
+        self._ops, self._scale = ops, scale or 1 / math.sqrt(head_dim)
         self._heads = torch.arange(heads, dtype=torch.int32, device=ops.device)
         self._new_cache = partial(ops.new_kv, kv_heads=heads, head_dim=head_dim, dtype=dtype)
         self._cache: KVCache | None = None

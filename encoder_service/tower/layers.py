@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from encoder_service import progress
 from encoder_service.tower.attention import Lengths, PackedAttention
+from encoder_service.tower.grids import Rotary
 from encoder_service.tower.modules import Buffers, Norm, as_rows
 from encoder_service.tower.sandwich_layer import NORMS, SandwichLayer
 from shared.model.activations import BY_CONFIG_NAME
 from shared.model.quantization.matrix import concatenate
 from shared.ops import Ops, Weight
 from splitserve.protocol.errors import StartupError
-
-Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [rows, head_dim / 2]
 
 
 class _Layer(nn.Module):

@@ -1,13 +1,15 @@
-"""Stand-ins for torch's single modules: linear layers, norms and convolutions."""
+"""Stand-ins for torch's single modules: linear layers, norms, activations and convolutions."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from encoder_service.tower.attention import PackedAttention
+from shared.model.activations import Activation
 from shared.ops import Ops
 from splitserve.protocol.errors import StartupError
 
@@ -48,7 +50,7 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    """A LayerNorm, or one of the RMS norms that transformers defines for each model."""
+    """A LayerNorm, or an RMS norm: torch's, or one that transformers defines for a model."""
 
     weight: Tensor
     bias: Tensor | None
@@ -56,7 +58,7 @@ class Norm(nn.Module):
     def __init__(self, norm: Any, ops: Ops) -> None:
         super().__init__()
         self._ops, self._own, self._center = ops, Buffers(), isinstance(norm, nn.LayerNorm)
-        self._eps = norm.eps if self._center else norm.variance_epsilon
+        self._eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
         self.weight, self.bias = norm.weight, getattr(norm, "bias", None)
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -64,6 +66,19 @@ class Norm(nn.Module):
         self._ops.norm(
             as_rows(x), self.weight, as_rows(out), self._eps, center=self._center, bias=self.bias
         )
+        return out
+
+
+class Nonlinearity(nn.Module):
+    """An activation outside a layer, as in a projector. It gates a matrix of ones."""
+
+    def __init__(self, activation: Activation, _module: Any, ops: Ops) -> None:
+        super().__init__()
+        self._ops, self._own, self._activation = ops, Buffers(), activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self._own.get("out", x, *x.shape).fill_(1)
+        self._ops.gate(as_rows(out), as_rows(x), self._activation)
         return out
 
 
@@ -105,12 +120,17 @@ class TimeConvolution(Linear):
         return super().forward(cut.flatten(2)).transpose(1, 2)
 
 
-LEAVES: dict[type, Callable[[Any, Ops], nn.Module]] = {
-    nn.Linear: Linear,
-    nn.LayerNorm: Norm,
-    nn.Conv1d: TimeConvolution,
-    nn.Conv2d: PatchEmbedding,
-    nn.Conv3d: CutPatchEmbedding,
+# By the name of a module's class, so that no family's part of transformers need be imported.
+LEAVES: dict[str, Callable[[Any, Ops], nn.Module]] = {
+    "Linear": Linear,
+    **dict.fromkeys(("LayerNorm", "RMSNorm", "Qwen2_5_VLRMSNorm"), Norm),
+    **dict.fromkeys(("GELU", "GELUActivation"), partial(Nonlinearity, "gelu")),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation"), partial(Nonlinearity, "gelu_tanh")),
+    **dict.fromkeys(("SiLU", "SiLUActivation"), partial(Nonlinearity, "silu")),
+    "QuickGELUActivation": partial(Nonlinearity, "quick_gelu"),
+    "Conv1d": TimeConvolution,
+    "Conv2d": PatchEmbedding,
+    "Conv3d": CutPatchEmbedding,
 }
 
 

@@ -10,7 +10,7 @@ from transformers.vision_utils import get_vision_window_index
 
 from encoder_service.families.qwen.qwen2_vl import Qwen2VL
 from encoder_service.families.qwen.qwen_vl import VIDEO_TOKEN, Clip
-from encoder_service.tower import Lengths, Rotary, each_alone
+from encoder_service.tower import Lengths, Rotary
 from shared.model.layout import Layout
 
 
@@ -29,7 +29,8 @@ class Qwen25VL(Qwen2VL):
         for depth, block in enumerate(vision.blocks):
             whole = depth in vision.fullatt_block_indexes
             states = block(states, lengths if whole else windows, (cos, sin))
-        return each_alone(vision.merger, states.split(lengths))[order.argsort()]
+        rows: Tensor = vision.merger(states)
+        return rows[order.argsort()]
 
     def _describe_clip(self, clip: Clip) -> Layout:
         sampled_fps = len(clip.indices) / clip.video.frame_count * clip.video.fps

@@ -6,21 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from msgspec import Struct
-from msgspec.structs import asdict
-from torch import Tensor
-from torch.nn.functional import gelu
+from torch import Tensor, nn
 from transformers.models.qwen2_audio.configuration_qwen2_audio import Qwen2AudioConfig
 from transformers.models.qwen2_audio.modeling_qwen2_audio import (
     Qwen2AudioEncoder,
     Qwen2AudioMultiModalProjector,
 )
-from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
 from encoder_service.families.adapter import Adapter, NoOptions, Setup
 from encoder_service.families.configs import read_config, refuse
+from encoder_service.families.spectrogram import LogMelSpectrogram
 from encoder_service.media.audio import Samples, decode_audio
 from encoder_service.media.container import ffmpeg_versions
-from encoder_service.tower import each_alone
 from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<|AUDIO|>"
@@ -54,9 +51,11 @@ class Qwen2Audio(Adapter[Window]):
         if settings.dither:
             refuse("dither", settings.dither)
         self.preprocessing = f"{settings} {ffmpeg_versions()}"
-        self._extractor = WhisperFeatureExtractor(**asdict(settings))
         self._rate, self._hop = settings.sampling_rate, settings.hop_length
-        self._window = settings.chunk_length * self._rate
+        self._window, self._padding = settings.chunk_length * self._rate, settings.padding_value
+        self._spectrogram = LogMelSpectrogram(
+            self._rate, settings.n_fft, self._hop, settings.feature_size
+        )
 
         config = read_config(setup.checkpoint.config, Qwen2AudioConfig)
         audio, text = config.audio_config, config.text_config
@@ -73,6 +72,7 @@ class Qwen2Audio(Adapter[Window]):
             self._projector = Qwen2AudioMultiModalProjector(config)
         setup.load(self._tower, "audio_tower.")
         setup.load(self._projector, "multi_modal_projector.")
+        self._tower.gelu = nn.GELU()  # transformers calls a function, which no kernel can replace
         super().__init__(setup, self._tower, self._projector)
 
     def describe(self, item: MediaItem) -> Layout:
@@ -90,19 +90,18 @@ class Qwen2Audio(Adapter[Window]):
         states = torch.cat([self._embedded(piece.spectrogram)[: piece.steps] for piece in pieces])
         for layer in self._tower.layers:
             states = layer(states, lengths)
-        return each_alone(self._projected, states.split(lengths))
+        pooled = torch.cat([(own[:-1:2] + own[1::2]) / 2 for own in states.split(lengths)])
+        rows: Tensor = self._projector(self._tower.layer_norm(pooled))
+        return rows
 
     def largest_piece(self) -> Window:
         return self._heard(np.zeros(self._window, np.float32))
 
     def _embedded(self, spectrogram: Tensor) -> Tensor:
         tower = self._tower
-        states = gelu(tower.conv2(gelu(tower.conv1(spectrogram.to(self._device)))))
-        return states[0].T + tower.embed_positions.weight
-
-    def _projected(self, states: Tensor) -> Tensor:
-        rows: Tensor = self._projector(self._tower.layer_norm(self._tower.avg_pooler(states.T).T))
-        return rows
+        first = tower.gelu(tower.conv1(spectrogram.to(self._device)).mT)
+        states: Tensor = tower.gelu(tower.conv2(first.mT).mT)[0] + tower.embed_positions.weight
+        return states
 
     def _windows(self, item: MediaItem) -> list[Samples]:
         self._options(item, NoOptions)
@@ -116,5 +115,5 @@ class Qwen2Audio(Adapter[Window]):
         return -(-samples // (2 * self._hop))
 
     def _heard(self, samples: Samples) -> Window:
-        features = self._extractor(samples, sampling_rate=self._rate, return_tensors="pt")
-        return Window(features["input_features"], self._steps(len(samples)))
+        padded = np.pad(samples, (0, self._window - len(samples)), constant_values=self._padding)
+        return Window(torch.from_numpy(self._spectrogram(padded))[None], self._steps(len(samples)))

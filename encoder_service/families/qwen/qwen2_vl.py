@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLConfig
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
@@ -19,7 +19,7 @@ from encoder_service.families.qwen.qwen_vl import (
     QwenVL,
 )
 from encoder_service.media.video import VideoReader
-from encoder_service.tower import Lengths, Rotary, each_alone
+from encoder_service.tower import Lengths, Rotary
 from shared.model.layout import Layout
 
 
@@ -40,7 +40,8 @@ class Qwen2VL(QwenVL):
     def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
         for block in self._vision.blocks:
             states = block(states, lengths, rotary)
-        return each_alone(self._vision.merger, states.split(lengths))
+        rows: Tensor = self._vision.merger(states)
+        return rows
 
     def _sample(self, video: VideoReader, fps: float, count: int | None) -> list[int]:
         total, group = video.frame_count, self._group
@@ -50,7 +51,8 @@ class Qwen2VL(QwenVL):
         else:
             count = round(count / group) * group
         count = min(max(count, group), total)  # where the processor fails
-        return torch.arange(0, total, total / count).int().tolist()[:count]
+        places = (np.arange(count) * (total / count)).astype(np.float32)  # as the processor rounds
+        return list(map(int, places))
 
     def _frames_counted(self, frames: int) -> int:
         return 1

@@ -26,7 +26,7 @@ from encoder_service.families.qwen.qwen_vl import (
 )
 from encoder_service.media.picture import Size
 from encoder_service.media.video import VideoReader
-from encoder_service.tower import Lengths, Rotary, each_alone
+from encoder_service.tower import Lengths, Rotary, sum_in_order
 from shared.model.layout import Layout
 
 _START_TOKEN, _END_TOKEN = "<|vision_start|>", "<|vision_end|>"
@@ -56,25 +56,25 @@ class Qwen3VL(QwenVL):
 
     def _encode(self, states: Tensor, grids: Tensor, lengths: Lengths, rotary: Rotary) -> Tensor:
         vision, mergers, deep_stack = self._vision, self._deep_mergers(), []
-        states = states + each_alone(self._position_embeddings, grids.split(1))
+        states = states + self._position_embeddings(grids)
         for depth, block in enumerate(vision.blocks):
             states = block(states, lengths, rotary)
             if depth in mergers:
-                deep_stack.append(each_alone(mergers[depth], states.split(lengths)))
-        return torch.cat([each_alone(vision.merger, states.split(lengths)), *deep_stack], dim=1)
+                deep_stack.append(mergers[depth](states))
+        return torch.cat([vision.merger(states), *deep_stack], dim=1)
 
-    def _position_embeddings(self, grid: Tensor) -> Tensor:
-        """The learned square of them, stretched over a piece."""
+    def _position_embeddings(self, grids: Tensor) -> Tensor:
+        """The learned square of them, stretched over each piece."""
         vision = self._vision
         corners, weights = get_vision_interpolation_indices_and_weights(
-            grid,
+            grids,
             vision.num_grid_per_side,
             mode=vision.interpolation_mode,
             align_corners=vision.interpolation_align_corners,
             spatial_merge_size=self._merge,
         )
-        learned: Tensor = vision.pos_embed(corners.to(self._device))
-        return (learned * weights.to(self._device)[:, :, None]).sum(1)
+        taps = zip(corners.to(self._device).T, weights.to(self._device).T, strict=True)
+        return sum_in_order(vision.pos_embed(corner) * weight[:, None] for corner, weight in taps)
 
     def _sample(self, video: VideoReader, fps: float, count: int | None) -> list[int]:
         total = video.frame_count

@@ -31,7 +31,7 @@ from encoder_service.families.pixels import (
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
 from encoder_service.media.video import FrameCount, FrameRate, VideoReader
-from encoder_service.tower import Lengths, Rotary
+from encoder_service.tower import Lengths, Rotary, axial_angles
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 
@@ -132,8 +132,9 @@ class QwenVL(Adapter[Patches]):
             self._vision = tower(vision)
         # It has no weights to load, and before transformers 5.26 it had the second name.
         name = "rotary_emb" if hasattr(self._vision, "rotary_emb") else "rotary_pos_emb"
-        self._rotary = type(getattr(self._vision, name))(vision)
-        setattr(self._vision, name, self._rotary)
+        self._head_dim = 4 * len(getattr(self._vision, name).inv_freq)
+        self._ops, self._theta = setup.ops, vision.rope_parameters["rope_theta"]
+        delattr(self._vision, name)
         setup.load(self._vision, "visual.")
         super().__init__(setup, self._vision)
 
@@ -173,10 +174,9 @@ class QwenVL(Adapter[Patches]):
         sizes = (piece.frames.shape[1:3] for piece in pieces)
         grids = torch.tensor([(1, y // self._patch, x // self._patch) for y, x in sizes])
         states = self._vision.patch_embed(torch.cat([self.patches(piece) for piece in pieces]))
-        positions = (get_vision_position_ids(grid[None], self._merge) for grid in grids)
-        angles = [self._rotary(states, each.to(self._device)) for each in positions]
-        cos, sin = (torch.cat(twice).chunk(2, dim=1)[0] for twice in zip(*angles, strict=True))
-        return self._encode(states, grids, tuple(grids.prod(1).tolist()), (cos, sin))
+        positions = get_vision_position_ids(grids, self._merge).T.int().contiguous()  # y and x
+        rotary = axial_angles(self._ops, positions.to(self._device), self._head_dim, self._theta)
+        return self._encode(states, grids, tuple(grids.prod(1).tolist()), rotary)
 
     def largest_piece(self) -> Patches:
         return Patches(blank(1, self._cell, self.piece_rows * self._cell), self._images)

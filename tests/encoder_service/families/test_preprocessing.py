@@ -116,7 +116,11 @@ def test_audio_features_and_their_count_equal_those_of_transformers(samples):
     adapter = seeded_encoder("qwen2_audio").adapter
     item = MediaItem("audio", audio_file(wave), False, {})
     [window] = adapter.prepare(item)
-    assert np.array_equal(window.spectrogram, expected["input_features"])
+    # Its float32 form follows the CPU, and is about 1e-4 from its float64 one.
+    padded = np.pad(wave, (0, 480_000 - samples))[None]
+    precise = processor.feature_extractor._np_extract_fbank_features(padded, "cpu")
+    np.testing.assert_allclose(window.spectrogram, precise, rtol=0, atol=5e-7)
+    np.testing.assert_allclose(window.spectrogram, expected["input_features"], rtol=0, atol=5e-4)
     assert adapter.describe(item).pieces == (expected["input_ids"].size,)
 
 
