@@ -2,6 +2,7 @@
 
 import gc
 import math
+import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -78,7 +79,9 @@ class EncoderModel:
         """The tower's digest and the fingerprint that it would have with those weights."""
         facts = json.encode([weights_digest, self.tower.settings], order="sorted")
         tower_digest = blake3(facts).hexdigest()
-        hardware = self.device.kind, self.ops.name, self.ops.build
+        # The media libraries are other code on another architecture, and use the C library's math.
+        host = platform.machine(), *platform.libc_ver()
+        hardware = self.device.kind, self.ops.arithmetic, self.ops.build, *host
         precision = self.dtype, self.settings.quantization or ""
         parts = tower_digest, *precision, self.tower.preprocessing, *hardware
         return tower_digest, fingerprint(*parts)

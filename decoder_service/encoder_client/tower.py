@@ -68,6 +68,6 @@ class TowerPin:
         if encoder.fingerprint != (pinned := self.identity.fingerprint):
             return (
                 f"its fingerprint is {encoder.fingerprint}, not {pinned}; run one build "
-                "on one kind of hardware, or restart the decoder"
+                "on one kind of hardware or with one SPLITSERVE_KERNELS, or restart the decoder"
             )
         return None

@@ -69,7 +69,7 @@ class CpuDevice(Device):
     """It takes no lock: the kernel counts each process's memory apart."""
 
     def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), f"cpu {torch.backends.cpu.get_cpu_capability()}")
+        super().__init__(torch.device("cpu"), "cpu")
 
     def synchronize(self) -> None:
         pass

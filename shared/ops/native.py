@@ -102,7 +102,7 @@ class _PerThread(threading.local):
 class NativeOps(Ops):
     def __init__(self, library: Library, instruction_set: str) -> None:
         self.name = instruction_set
-        self.build = library.digest
+        self.build = ""  # the fingerprint has the C source, and no compiler may change a bit
         self.sampler = KernelSamplerOps(
             self.device, lambda name, *fields: self._call(Op[name.upper()], *fields)
         )
