@@ -375,6 +375,6 @@ class Ops(ABC):
         """Attend from `q` [rows, heads * head_dim] to the cache, into `out` of the same shape.
 
         A row sees the positions from 0, or from `position - window + 1`, to `last_visible`, and
-        all of them must have been written. `kv_head_of` is int32 [heads], with equal values side
-        by side.
+        all of them must have been written. No other token changes its bits, not even one that is
+        NaN. `kv_head_of` is int32 [heads], with equal values side by side.
         """

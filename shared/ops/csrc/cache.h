@@ -60,10 +60,19 @@ INLINE uint16_t to_f16(float x) {
     return sign | (u - (112u << 23) + 0xFFF + (u >> 13 & 1)) >> 13;
 }
 
+INLINE bits rounds_to_finite(enum dtype dtype, vec x) {
+    const float limit = dtype == F32 ? __builtin_inff() : dtype == F16 ? 65520 : 0x1.ffp127f;
+    return (bits)((vec)((bits)x & 0x7FFFFFFF) < splat(limit));
+}
+
 // Rounds a head to the dtype, with zeros up to a whole panel. Each number gets a word.
-INLINE void narrow(enum dtype dtype, const float *x, i64 count, uint32_t *out) {
+// Where the head's value in `v` would not be finite, the number is `instead`.
+INLINE void narrow(enum dtype dtype, const float *x, const float *v, float instead, i64 count,
+                   uint32_t *out) {
     for (i64 d = 0; d < ROUND_UP(count, PANEL); d += LANES) {
-        const vec some = load_some(x + d, count - d, 0);
+        const bits finite = rounds_to_finite(dtype, load_some(v + d, count - d, 0));
+        const bits given = (bits)load_some(x + d, count - d, 0);
+        const vec some = (vec)((given & finite) | ((bits)splat(instead) & ~finite));
         store(out + d, dtype == F32 || dtype == F16 ? some : (vec)to_bf16(some));
         if (dtype == F16) UNROLLED(i, LANES) out[d + i] = to_f16(some[i]);
     }
@@ -79,13 +88,15 @@ INLINE void put(enum dtype dtype, char *panel, i64 term, i64 column, uint32_t nu
         ((uint16_t *)panel)[place] = number;
 }
 
+// A value that is not finite is stored as 0, and its key as NaN. So the rows that see the token get
+// NaN, and their neighbours in a tile, which give it a share of zero, do not.
 INLINE void write_head(enum dtype dtype, i64 n, char *keys, i64 token, const float *k,
                        const float *v) {
     uint32_t numbers[MAX_HEAD_DIM];
-    narrow(dtype, k, n, numbers);
+    narrow(dtype, k, v, __builtin_nanf(""), n, numbers);
     for (i64 d = 0; d < n; d += word_terms(dtype))
         UNROLLED(half, word_terms(dtype)) put(dtype, keys, d + half, token, numbers[d + half]);
-    narrow(dtype, v, n, numbers);
+    narrow(dtype, v, v, 0, n, numbers);
     char *values = keys + bytes_of_panel(dtype, n);
     for (i64 d = 0; d < n; d += PANEL, values += bytes_of_panel(dtype, PANEL))
         UNROLLED(j, PANEL) put(dtype, values, token, j, numbers[d + j]);

@@ -118,6 +118,20 @@ def _rotate(
     return low, high
 
 
+@inline
+def _store_kv(
+    at: tl.tensor, HEAD_DIM: tl.constexpr, key: tl.tensor, value: tl.tensor, inside: tl.tensor
+) -> None:
+    """A value that is not finite is stored as 0, and its key as NaN.
+
+    So the rows that see the token get NaN, and those that give it a share of zero do not.
+    """
+    value = value.to(at.dtype.element_ty)
+    finite = tl.abs(value.to(tl.float32)) < float("inf")
+    tl.store(at, tl.where(finite, key, float("nan")), inside)
+    tl.store(at + HEAD_DIM, tl.where(finite, value, tl.zeros_like(value)), inside)
+
+
 @kernel()
 def rope_kv(
     q: tl.tensor,  # None if there is nothing to rotate; so are cos and sin then
@@ -164,7 +178,5 @@ def rope_kv(
         pages, position = page_table + slot * table_stride, tl.load(positions + row)
         token = token_offset(pages, position, slot >= 0, page_eights, kv_heads, 2 * HALF)
         at = cache + token + head * (4 * HALF) + lane
-        tl.store(at, low, inside)
-        tl.store(at + apart, high, inside)
-        tl.store(at + 2 * HALF, tl.load(values, inside), inside)
-        tl.store(at + 2 * HALF + apart, tl.load(values + apart, inside), inside)
+        _store_kv(at, 2 * HALF, low, tl.load(values, inside), inside)
+        _store_kv(at + apart, 2 * HALF, high, tl.load(values + apart, inside), inside)

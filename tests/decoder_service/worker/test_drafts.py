@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import random
+import shutil
 import threading
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
 from decoder_service.worker.sampling.grammar import MaskBudget
@@ -122,6 +124,22 @@ def test_drafts_pass_windows_per_layer_embeddings_and_rotary_shifts(family):
         answers = generate(running, with_guesses(jobs, expected, wrong=(4, 5, 8, 23, 24, 38)))
     assert answers == expected and expected[0] != expected[1]
     assert_accepted_none_some_and_all(answers)
+
+
+def test_a_rejected_draft_whose_row_is_nan_harms_no_other_row(tiny, expected, tmp_path):
+    [job], [plain] = JOBS[:1], expected[:1]
+    poison = min(set(range(450)) - {*job.tokens, *plain.tokens})
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights[next(name for name in weights if "embed_tokens" in name)][poison] = float("nan")
+    save_file(weights, tmp_path / "model.safetensors")
+    guesses = tuple(poison if i % 3 == 0 else token for i, token in enumerate(plain.tokens))
+    with ranks(tmp_path) as running:
+        drafted, fed = generate(
+            running, [dataclasses.replace(job, guesses=guesses), Job((poison,), 1)]
+        )
+    assert drafted == plain and (4, 2) in drafted.checks
+    assert "NaN" in fed.samples[0][-1]
 
 
 @pytest.mark.parametrize(

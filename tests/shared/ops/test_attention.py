@@ -110,6 +110,18 @@ def test_no_token_outside_a_rows_view_is_read(ops, dtype, window):
     assert sequence.attend([33]).isnan().all()
 
 
+@pytest.mark.parametrize("broken", ["NaN", "overflow"])
+def test_a_value_that_is_not_finite_spoils_only_the_rows_that_see_it(ops, dtype, broken):
+    sequence = Sequence(ops, dtype, 7, kv_head_of=(0,))
+    expected = sequence.run(7)
+    sequence.v[3, 5] = (
+        torch.nan if broken == "NaN" else -2 * torch.tensor(torch.finfo(dtype).max).float()
+    )
+    out = sequence.run(7)
+    assert torch.equal(out[:3], expected[:3])
+    assert not out[3:, 5].isfinite().any()
+
+
 def test_pages_behind_the_window_may_be_gone(ops):
     sequence = Sequence(ops, torch.float32, SPLIT + 44, window=20)
     expected = sequence.run(1, SPLIT + 43)
