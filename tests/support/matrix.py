@@ -1,14 +1,15 @@
 """The exactness matrix: the same requests, alone and then crowded under many configurations."""
 
 import asyncio
-import itertools
 import random
 
+import numpy as np
 from msgspec.structs import replace
 
 from splitserve import StructuredOutputs, join_replies
 from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
+from tests.support.telemetry import Scrape
 from tests.support.tool_models import tool
 
 PROMPTS = 34
@@ -22,26 +23,31 @@ SHARED_OPENING = "Answer in plain words, and say only what you know to be true. 
 
 SCARCE = {"kv_cache_tokens": CONTEXT}  # room for one context, so a crowd must preempt
 ROOMY = {"kv_cache_tokens": 1 << 16}
-INPROC = {"executor": "inproc"}
-ALONE = {**ROOMY, **INPROC, "async_scheduling": False, "prefix_cache": False}
+INPROC, PROCESS = {"executor": "inproc"}, {"executor": "process"}
+DRAFTS, NO_DRAFTS = {"speculate": 15}, {"speculate": 0}
+ALONE = {**ROOMY, **INPROC, **NO_DRAFTS, "async_scheduling": False, "prefix_cache": False}
 
 CONFIGURATIONS = [
     *(
-        {**room, "executor": executor, "async_scheduling": overlapped}
-        for room, executor, overlapped in itertools.product(
-            (SCARCE, ROOMY), ("inproc", "process"), (True, False)
+        {**room, **placement, "async_scheduling": overlapped}
+        for room, placement in (
+            (SCARCE, INPROC | DRAFTS),
+            (SCARCE, PROCESS | NO_DRAFTS),
+            (ROOMY, INPROC | NO_DRAFTS),
+            (ROOMY, PROCESS | DRAFTS),
         )
+        for overlapped in (True, False)
     ),
-    {**SCARCE, "pp": 2},
-    {**ROOMY, "pp": 2, "async_scheduling": False},
-    {**ROOMY, "pp": 3, "max_num_batched_tokens": 100},
-    {**ROOMY, "tp": 2},
-    {**ROOMY, "tp": 4},
-    {**SCARCE, "pp": 2, "tp": 2},
-    {**SCARCE, **INPROC, "prefix_cache": False},
-    {**ROOMY, **INPROC, "prefix_cache": False, "max_num_batched_tokens": 2048},
-    {**ROOMY, **INPROC, "max_num_batched_tokens": 7},
-    {**ROOMY, **INPROC, "max_num_batched_tokens": 33},
+    {**SCARCE, **DRAFTS, "pp": 2},
+    {**ROOMY, **DRAFTS, "pp": 2, "async_scheduling": False},
+    {**ROOMY, **NO_DRAFTS, "pp": 3, "max_num_batched_tokens": 100},
+    {**ROOMY, **DRAFTS, "tp": 2},
+    {**ROOMY, **NO_DRAFTS, "tp": 4},
+    {**SCARCE, **DRAFTS, "pp": 2, "tp": 2},
+    {**SCARCE, **INPROC, **DRAFTS, "prefix_cache": False},
+    {**ROOMY, **INPROC, **DRAFTS, "prefix_cache": False, "max_num_batched_tokens": 2048},
+    {**ROOMY, **INPROC, **DRAFTS, "max_num_batched_tokens": 7},
+    {**ROOMY, **INPROC, "speculate": 3, "max_num_batched_tokens": 33},
 ]
 
 
@@ -98,6 +104,48 @@ def with_calls(request, markers, seed):
         yield "reasoning and call", replace(request, sampling=replace(sampling, logit_bias=bias))
 
 
+def repetitive():
+    """Groups of requests whose answers repeat themselves and then break off, in any model."""
+
+    def ask(**options):
+        options = {"max_tokens": 56, "ignore_eos": True, "seed": 1, "logprobs": 1} | options
+        return replace(chat("Go on.", **options), return_digests=True)
+
+    few = {"allowed_token_ids": (300, 301, 302)}
+    mostly_one = few | {"temperature": 2.0, "logit_bias": {300: 8.0}}
+    lines = StructuredOutputs(regex=r"((the cat sat\. ){2}[0-9] ){4}one two three four five")
+    tools = (tool("go", to={"type": "string", "pattern": "^(the cat,){3}[01]{60}$"}),)
+    call = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    return {
+        "greedy": [
+            ask(**few, logit_bias={300: 12.0}, frequency_penalty=0.5, repetition_penalty=1.01),
+            ask(logit_bias={300: 60.0}, no_repeat_ngram_size=14),
+            ask(**few, logit_bias={300: 50.0, 301: 99.0}, stop_token_ids=(301,), min_tokens=19),
+        ],
+        "sampled": [ask(**mostly_one, n=2, top_p=0.99), ask(**mostly_one, frequency_penalty=0.05)],
+        "grammars": [
+            ask(structured_outputs=lines, max_tokens=120, stop=("three",)),
+            ask(structured_outputs=lines, max_tokens=40, temperature=2.0, presence_penalty=1.0),
+            ask(structured_outputs=StructuredOutputs(regex="[01]{56}"), temperature=2.0),
+        ],
+        "calls": [replace(ask(temperature=2.0, max_tokens=None), **call, reasoning_effort="none")],
+    }
+
+
+def drafts_so_far(metrics):
+    """How many tokens were accepted, and how many rejected."""
+    scrape = Scrape(metrics)
+    accepted = scrape("splitserve_spec_decode_num_accepted_tokens_total")
+    return np.array([accepted, scrape("splitserve_spec_decode_num_draft_tokens_total") - accepted])
+
+
+async def answers_and_drafts(engine, requests):
+    """Each request's choices, and the `drafts_so_far` of them all."""
+    before = drafts_so_far(engine.observer.metrics.render().decode())
+    answers = await asyncio.gather(*(_choices(engine, request) for request in requests))
+    return answers, drafts_so_far(engine.observer.metrics.render().decode()) - before
+
+
 def rescoring(request, answers):
     return replace(
         request, score_token_ids=tuple(each.token_ids for each in answers), return_digests=False
@@ -108,6 +156,10 @@ async def _choices(engine, request):
     return join_replies([reply async for reply in engine.generate(request, "test")])
 
 
+def all_bits(answers):
+    return [list(map(bits, choices)) for choices in answers]
+
+
 class Matrix:
     """Holds each request's answer when it had an engine to itself."""
 
@@ -115,6 +167,7 @@ class Matrix:
         self.model, self.settings = model, {"max_model_len": CONTEXT} | settings
         # By (prompt's index, option's name). `alone` has the first choice, and `choices` all.
         self.requests, self.alone, self.choices = {}, {}, {}
+        self.repeated = {}  # the choices of each of the `repetitive` requests, by group
         asyncio.run(self._answer_alone(requests, markers))
 
     async def _answer_alone(self, requests, markers):
@@ -131,6 +184,8 @@ class Matrix:
                     answers = [self.alone[index, name] for name in WITH_LOGPROBS]
                     again = rescoring(self.requests[index, "logprobs"], answers)
                     self._keep((index, "rescoring"), again, await _choices(engine, again))
+            for name, group in repetitive().items():
+                self.repeated[name], _ = await answers_and_drafts(engine, group)
 
     def _keep(self, key, request, choices):
         self.requests[key], self.alone[key], self.choices[key] = request, choices[0], choices
@@ -151,6 +206,11 @@ class Matrix:
             for wave in waves:
                 crowd += await asyncio.gather(*(_choices(engine, self.requests[k]) for k in wave))
             preemptions = engine.status().preemptions
+            # A few at a time, since a full step has no room for drafts.
+            for name, group in repetitive().items():
+                answers, drafts = await answers_and_drafts(engine, group)
+                assert all_bits(answers) == all_bits(self.repeated[name]), name
+                assert list(drafts > 0) == [configuration["speculate"] > 0] * 2, (name, drafts)
 
         different = [
             key

@@ -31,6 +31,11 @@ def step_of(pid):
     return f"step-{pid}"
 
 
+def drafts_of(pid):
+    """That rank is about to compute a step with drafts."""
+    return f"drafts-{pid}"
+
+
 def _sprung(place):
     trap = Path(os.environ[FOLDER], place)
     try:
@@ -96,6 +101,8 @@ def _trap_steps(module):
             signal.raise_signal(signal.SIGKILL)
         if plan.chunks:
             _stop_at(step_of(os.getpid()))
+        if any(chunk.drafts for chunk in plan.chunks):
+            _stop_at(drafts_of(os.getpid()))
         return launch(rank, plan, collect)
 
     module.Rank.launch = trapped

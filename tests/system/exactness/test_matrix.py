@@ -75,6 +75,16 @@ def test_calls_are_made_and_reasoning_comes_before_some(matrix):
         assert bool(answer.usage.reasoning_tokens) == (name == "reasoning and call")
 
 
+def test_answers_that_invite_drafts_end_by_each_stop_rule(matrix):
+    [*_, [by_id]] = matrix.repeated["greedy"]
+    [[by_text], [by_length], _] = matrix.repeated["grammars"]
+    assert (by_id.finish_reason, by_id.token_ids) == ("stop", (300,) * 19 + (301,))
+    assert by_text.finish_reason == "stop" and by_text.text.endswith("one two ")
+    assert (by_length.finish_reason, len(by_length.token_ids)) == ("length", 40)
+    [[called]] = matrix.repeated["calls"]
+    assert [(call.name, call.complete) for call in called.tool_calls] == [("go", True)]
+
+
 def test_logprobs_change_what_is_reported_and_not_the_tokens(matrix):
     for index in range(PROMPTS):
         plain, scored = matrix.alone[index, "greedy"], matrix.alone[index, "logprobs"]

@@ -7,6 +7,7 @@ from splitserve import InvalidRequestError, Message, StructuredOutputs, join_rep
 from tests.support import traps
 from tests.support.calls import open_requests
 from tests.support.faults import TOKENS, Stream, answer, is_gone, question, subject, uncached
+from tests.support.matrix import repetitive
 from tests.support.pictures import picture
 from tests.support.servers import wait_for
 from tests.support.tool_models import tool
@@ -95,6 +96,17 @@ def test_a_paused_encoders_late_write_cannot_reach_the_blocks_next_owner(victim)
     encoded = sum(encoder.region_bytes for encoder in client.status().encoders)
     assert answer(client, crowd) == before
     assert sum(encoder.region_bytes for encoder in client.status().encoders) == encoded
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_a_rank_killed_with_drafts_in_flight_changes_nothing(victim, rank):
+    requests = [*repetitive()["grammars"], *repetitive()["sampled"]]
+    expected, place = undisturbed(victim, *requests), traps.drafts_of(victim.ranks()[rank].pid)
+    victim.arm(place, after=2)
+    running = streams(victim, *requests)
+    victim.caught(place).kill()
+    assert answers(running) == expected
 
 
 @pytest.mark.ci
