@@ -13,6 +13,7 @@ from tests.support.engines import answer, bits
 from tests.support.family_engines import both_services, request_of
 from tests.support.matrix import ALONE, rescoring
 from tests.support.media_cases import Case, File
+from tests.support.telemetry import Scrape
 
 pytestmark = pytest.mark.ci
 
@@ -63,6 +64,20 @@ def test_choices_rescoring_and_later_requests_go_on_from_saved_states():
     assert [each.logprobs for each in scored] == [each.logprobs for each in stories]
     assert list(map(bits, sequels)) == [bits(sequel)] * 2
     assert [each.usage.cached_tokens for each in sequels] == [STATE_TOKENS, 2 * STATE_TOKENS]
+
+
+def test_an_answer_that_repeats_itself_gets_no_drafts(caplog):
+    loop = replace(STORY, sampling=replace(STORY.sampling, allowed_token_ids=(300,)))
+
+    async def ask():
+        async with both_services(FAMILY, speculate=4) as engine:
+            return await answer(engine, loop), Scrape(engine.observer.metrics.render().decode())
+
+    with caplog.at_level("INFO"):
+        reply, scrape = asyncio.run(ask())
+    assert reply.token_ids == (300,) * ANSWER_TOKENS
+    assert scrape("splitserve_spec_decode_num_draft_tokens_total") == 0
+    assert "Speculation is off" in caplog.text
 
 
 async def interrupted(engine, interrupt):
