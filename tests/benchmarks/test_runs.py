@@ -24,7 +24,7 @@ _TEXT = "--model {text} --rounds 1"  # needs no encoder
 # The arguments, and a pattern for the last figures that it prints.
 TINY_RUNS = {
     "choices": (f"{_TEXT} --tokens 40 --choices 2", r"ratio: \d"),
-    "divergence": (f"{_TEXT} --tokens 80", r"int8, with \w+: KL 0\.0"),
+    "divergence": ("--model {text} --tokens 80", r"int8, with \w+: KL 0\.0"),
     "engine": ("--streams 2 --seconds 0.2", r"gRPC, 2 streams: [\d.]+ µs a token"),
     "generate": (f"{_TINY} --tokens 2", r"float32: .* splitserve is [\d.]+x"),
     "gpu": ("--size tiny --device cpu --rounds 1", r"(?s)(: [\d.]+, target .*){5}"),
