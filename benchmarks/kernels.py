@@ -135,7 +135,7 @@ def tower_linear(
 def tower_attention(ops: Ops, dtype: torch.dtype) -> Case:
     q, k, v, out = torch.randn(TOWER_TOKENS, 4 * TOWER_HEADS * HEAD_DIM).chunk(4, 1)
     flops = 4 * TOWER_TOKENS * q.numel()
-    attend = PackedAttention(TOWER_HEADS, HEAD_DIM, out.dtype, ops)
+    attend = PackedAttention(TOWER_HEADS, HEAD_DIM, dtype, ops)
     return Case(lambda: attend(q, k, v, out, (TOWER_TOKENS,)), flops)
 
 

@@ -13,13 +13,14 @@ Lengths = tuple[int, ...]  # of the sequences: a batch's pieces, or the windows 
 
 
 class PackedAttention:
-    """Keys and values go to a scratch cache that only grows."""
+    """Keys and values go to a scratch cache that only grows. `dtype` is the tower's."""
 
     def __init__(
         self, heads: int, head_dim: int, dtype: torch.dtype, ops: Ops, scale: float | None = None
     ) -> None:
         self._ops, self._scale = ops, scale or 1 / math.sqrt(head_dim)
         self._heads = torch.arange(heads, dtype=torch.int32, device=ops.device)
+        dtype = ops.attention_dtype(dtype)
         self._new_cache = partial(ops.new_kv, kv_heads=heads, head_dim=head_dim, dtype=dtype)
         self._cache: KVCache | None = None
         # A tower's layers attend within whole pieces or within windows.

@@ -38,7 +38,7 @@ class _Layer(nn.Module):
         if activation not in BY_CONFIG_NAME:
             raise StartupError(f"The tower's activation {activation!r} is not supported.")
         self._ops, self._shared, self._activation = ops, buffers, BY_CONFIG_NAME[activation]
-        self._operand = ops.operand_dtype(out.weight.dtype)
+        self._dtype, self._operand = out.weight.dtype, ops.operand_dtype(out.weight.dtype)
         self._heads, self._head_dim = heads, out.in_features // heads
         self.attention_norm, self.mlp_norm = (Norm(norm, ops) for norm in norms)
         self.qk_norms = nn.ModuleList(Norm(norm, ops) for norm in qk_norms)
@@ -57,7 +57,7 @@ class _Layer(nn.Module):
         """`x` is [rows, width]. A row sees only those of its own sequence."""
         ops, buffers, scales = self._ops, self._shared, [*self.scales]
         if buffers.attention is None:
-            buffers.attention = PackedAttention(self._heads, self._head_dim, self._operand, ops)
+            buffers.attention = PackedAttention(self._heads, self._head_dim, self._dtype, ops)
         hidden = buffers.get("hidden", x, *x.shape)  # from the second layer on, this is `x`
         narrow = buffers.get("narrow", x, *x.shape, dtype=self._operand)
         qkv = buffers.get("wide", x, len(x), self._qkv.out_features)

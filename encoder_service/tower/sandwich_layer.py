@@ -52,7 +52,8 @@ class SandwichLayer(nn.Module):
         attention, mlp, config = layer.self_attn, layer.mlp, layer.config
         self._ops, self._shared, self._eps = ops, buffers, config.rms_norm_eps
         self._heads, self._head_dim = config.num_attention_heads, config.head_dim
-        self._operand = ops.operand_dtype(attention.o_proj.linear.weight.dtype)
+        self._dtype = attention.o_proj.linear.weight.dtype
+        self._operand = ops.operand_dtype(self._dtype)
         self._activation = BY_CONFIG_NAME[config.hidden_activation]
 
         # Each half of a head is rotated on its own, with x and with y. With the middle quarters
@@ -84,7 +85,7 @@ class SandwichLayer(nn.Module):
         ops, buffers, eps = self._ops, self._shared, self._eps
         if buffers.attention is None:
             buffers.attention = PackedAttention(
-                self._heads, self._head_dim, self._operand, ops, scale=1.0
+                self._heads, self._head_dim, self._dtype, ops, scale=1.0
             )
         normed = buffers.get("normed", x, *x.shape)
         ops.norm(x, self.norms[0], normed, eps)

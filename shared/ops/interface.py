@@ -122,6 +122,10 @@ class Ops(ABC):
         """Beside weights of `dtype`: that itself if every product rounds to it, or else float32."""
         return torch.float32
 
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The same for attention, whose cache is then fastest in it."""
+        return self.operand_dtype(dtype)
+
     def capture(self, run: Callable[[], object]) -> Callable[[], object]:
         """Return a function that does what `run` does, at less cost per call.
 

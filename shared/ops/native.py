@@ -67,10 +67,14 @@ def _panel_count(columns: int, parts: int) -> int:
     return panels + -panels % 4
 
 
+def _attends_in_pairs(backend: str, dtype: torch.dtype) -> bool:
+    """`amx` does not: Intel's cores multiply pairs no faster than floats."""
+    return backend == "avx512bf16" and dtype == torch.bfloat16
+
+
 def _cache(cache: KVCache, backend: str) -> tuple[Field, ...]:
     data = cache.data
-    # `amx` keeps attention in float32: Intel's cores multiply pairs no faster than floats.
-    paired = backend == "avx512bf16" and data.dtype == torch.bfloat16 and cache.head_dim % 2 == 0
+    paired = _attends_in_pairs(backend, data.dtype) and cache.head_dim % 2 == 0
     dtype = _BF16_PAIRS if paired else _dtype_code(data.dtype)
     strides = (data.stride(axis) * data.itemsize for axis in (0, 1))
     return data, dtype, data.shape[0], cache.kv_heads, cache.head_dim, *strides
@@ -117,6 +121,9 @@ class NativeOps(Ops):
 
     def set_threads(self, count: int | None) -> None:
         self._threads = count
+
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if _attends_in_pairs(self.name, dtype) else torch.float32
 
     def capture(self, run: Callable[[], object]) -> Callable[[], object]:
         outer, recording = self._local.recording, _Recording()

@@ -219,6 +219,14 @@ def test_attention_of_every_row_to_every_row_matches_float64(ops):
         torch.testing.assert_close(out, expected.transpose(0, 1).flatten(1).float())
 
 
+def test_a_tower_rounds_its_keys_and_values_only_where_the_backend_gains_by_it(ops, dtype):
+    q, k, v = torch.randn(3, 4, 32)
+    out = torch.empty_like(q)
+    PackedAttention(2, 16, dtype, ops)(q, k, v, out, (1,) * 4)
+    rounds = ops.name == "triton" or (ops.name, dtype) == ("avx512bf16", torch.bfloat16)
+    assert torch.equal(out, v.to(dtype).float() if rounds else v)
+
+
 def test_rows_of_one_sequence_need_not_be_neighbours_or_in_order(ops):
     sequence = Sequence(ops, torch.float32, 200, kv_head_of=[0], window=20)
     at = [150, 151, 199, 198, 3, 4, 4, 5]
