@@ -186,10 +186,19 @@ INLINE struct prefetch prefetch_of(struct block block, i64 tile, i64 panel_bytes
     return (struct prefetch){lines + lines * tile / tiles, CEIL_DIV(CACHE_LINE, tiles)};
 }
 
-// `out` is [rows][STRIP].
-INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, const char *inputs,
-                         struct prefetch ahead, float *out) {
-    const int vectors = dot_vectors(rows), steps = dot_steps(dots);
+// AMD's cores draw most from memory in one long stream, which their own prefetcher follows.
+INLINE bool prefers_one_stream(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+// `out` is [rows][STRIP]. In `one_stream` it takes a panel at a time, and prefetches little.
+INLINE void integer_sums(enum dots dots, int rows, bool one_stream, struct integer_strip strip,
+                         const char *inputs, struct prefetch ahead, float *out) {
+    const int vectors = one_stream ? PARTS : dot_vectors(rows), steps = dot_steps(dots);
     const i64 bytes = strip.groups * GROUP_BYTES;
     for (int first = 0; first < VECTORS; first += vectors) {
         const char *x = inputs;
@@ -200,12 +209,14 @@ INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, c
         UNROLLED(i, rows)
             UNROLLED(j, vectors) totals[i][j] = splat(0);
         for (i64 group = 0; group < strip.groups; group++) {
+            if (one_stream) __builtin_prefetch(codes + NEAR_LINES * CACHE_LINE, 0, 2);
             if (group == turn) next += (STRIP_PANELS - 1) * bytes;
             ints sums[DOT_ROWS][VECTORS], weights[VECTORS];
             UNROLLED(i, rows)
                 UNROLLED(j, vectors) sums[i][j] = splat_word(&input_of(dots, x, i)->start);
             UNROLLED(word, GROUP_TERMS / 4) {
-                UNROLLED(p, CEIL_DIV(vectors, PARTS)) __builtin_prefetch(next + p * bytes, 0, 2);
+                UNROLLED(p, one_stream ? 0 : CEIL_DIV(vectors, PARTS))
+                    __builtin_prefetch(next + p * bytes, 0, 2);
                 next += ahead.pace;
                 UNROLLED(step, steps) {
                     UNROLLED(j, vectors) {
@@ -223,8 +234,10 @@ INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, c
             }
             UNROLLED(j, vectors) {
                 const vec scales = weight_scales(strip, first + j, group);
-                if (j % PARTS == 0)
-                    __builtin_prefetch(scales_at(strip, first + j + VECTORS, group), 0, 2);
+                const uint32_t *later =
+                    one_stream ? scales_at(strip, first, group) + NEAR_LINES / 2 * PANEL
+                               : scales_at(strip, first + j + VECTORS, group);
+                if (j % PARTS == 0) __builtin_prefetch(later, 0, 2);
                 UNROLLED(i, rows)
                     totals[i][j] += scaled(sums[i][j], input_of(dots, x, i)->scale, scales);
             }
@@ -235,14 +248,22 @@ INLINE void integer_sums(enum dots dots, int rows, struct integer_strip strip, c
     }
 }
 
+INLINE void integer_tile(enum dots dots, int rows, struct integer_strip strip, const char *inputs,
+                         struct prefetch ahead, float *out) {
+    if (rows == 1 && prefers_one_stream())
+        integer_sums(dots, 1, true, strip, inputs, ahead, out);
+    else
+        integer_sums(dots, rows, false, strip, inputs, ahead, out);
+}
+
 static __attribute__((noinline)) void multiply_integers(enum dots dots, int rows,
                                                         const struct integer_strip *strip,
                                                         const char *inputs, struct prefetch ahead,
                                                         float *out) {
     if (DOT_EXTENSION && dots == NATIVE_DOTS) {
-        SPECIALISE_ROWS(integer_sums, NATIVE_DOTS, rows, *strip, inputs, ahead, out)
+        SPECIALISE_ROWS(integer_tile, NATIVE_DOTS, rows, *strip, inputs, ahead, out)
     } else {
-        SPECIALISE_ROWS(integer_sums, WIDENED_DOTS, rows, *strip, inputs, ahead, out)
+        SPECIALISE_ROWS(integer_tile, WIDENED_DOTS, rows, *strip, inputs, ahead, out)
     }
 }
 
@@ -273,6 +294,7 @@ static void integer_tasks(const void *argument, struct tasks *tasks) {
             _Alignas(64) float sums[DOT_ROWS * STRIP];
             const struct prefetch ahead = prefetch_of(block, tile, groups * GROUP_BYTES);
             height = tile_height(block.rows - row);
+            if (block.rows > DOT_ROWS) prefetch_results(call, block.first + row, height, strip);
             multiply_integers(dots, height, &coded, inputs + row * row_bytes, ahead, sums);
             finish_strip(call, block.first + row, height, strip, sums);
         }

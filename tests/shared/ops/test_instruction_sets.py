@@ -5,10 +5,11 @@ import platform
 import pytest
 import torch
 
-from shared.model.quantization.matrix import seeded
+from shared.model.quantization.matrix import W8A8, seeded
 from shared.ops import Routing, backends, load_ops
 from shared.ops.library import Library, arithmetic_of
 from shared.ops.native import NativeOps
+from shared.ops.reference import integer_sums
 from shared.ops.states import StateMetadata
 from tests.shared.ops import test_same_bits as same_bits
 from tests.shared.ops.test_inputs import rows_at
@@ -189,3 +190,22 @@ def test_only_the_backends_that_agree_share_the_name_of_their_arithmetic(monkeyp
     assert len(set(names.values())) == len(names) - len(sharing) + 1
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     assert arithmetic_of("portable") == names["avx2"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("core", ["cortex-a53", "neoverse-n1"])  # only the second has dot products
+def test_arm64_gives_the_defined_integer_products(core, monkeypatch):
+    monkeypatch.setenv("QEMU_CPU", core)
+    x, matrix = torch.randn(13, WIDTH), seeded(70, WIDTH, W8A8, torch.float32)
+    x[0], x[1, 40], matrix.codes[0], matrix.codes[1] = -1, torch.inf, 0, 255
+    expected = integer_sums(x, matrix.codes, matrix.scaling.scales)
+    with arm64_ops() as ops:
+
+        def product(x):
+            weight = ops.pack(matrix)
+            return into(expected[: len(x)] + 1, lambda out: ops.linear(x, weight, out))
+
+        for rows in 1, 2, 3, 6, 13:
+            got = product(x[:rows])
+            torch.testing.assert_close(got, expected[:rows], atol=0, rtol=0, equal_nan=True)
+        assert not torch.equal(product(same_bits.nudged(x[:1])), expected[:1])

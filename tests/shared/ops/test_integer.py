@@ -24,9 +24,10 @@ def extensions(ops, request):
     elif not isinstance(ops, NativeOps):
         pytest.skip("has one form")
     else:
+        before = ops._library.extensions
         assert not ops._library.use_extensions([])
         yield
-        ops._library.use_extensions()
+        ops._library.use_extensions(before)
 
 
 def defined(x, matrix):
