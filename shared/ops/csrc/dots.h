@@ -62,12 +62,19 @@ INLINE ints operand(enum dots dots, ints codes, int step) {
     return step ? (ints)((shorts)codes >> 8) : codes & 0x00FF00FF;
 }
 
+#if defined(EMULATED) || !defined(__x86_64__)
+// In plain C. Inlined into every tile, it would be slow to compile.
+static __attribute__((noinline)) ints plain_dots(int width, bits weights, bits x) {
+    ints sum = {0};
+    for (int top = 32 - width; top >= 0; top -= width)
+        sum += (ints)(weights << top >> (32 - width)) * ((ints)(x << top) >> (32 - width));
+    return sum;
+}
+#endif
+
 INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
 #if defined(EMULATED) || !defined(__x86_64__)
-    const int width = 8 * dot_steps(dots);
-    for (int top = 32 - width; top >= 0; top -= width)
-        sum +=
-            (ints)((bits)weights << top >> (32 - width)) * ((ints)((bits)x << top) >> (32 - width));
+    sum += plain_dots(8 * dot_steps(dots), (bits)weights, (bits)x);
 #elif LANES == 4
     (void)dots;
     __asm__("pmaddwd %1, %0" : "+x"(x) : "x"(weights));
