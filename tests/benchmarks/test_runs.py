@@ -34,6 +34,7 @@ TINY_RUNS = {
     "int8": (f"{_TINY} --settle 0 --peer {{peer}}", r"single: [\d.]+x Q8_0.*\n.*x bfloat16"),
     "kernels": ("--rounds 1 --threads 1", r"torch-read +\d"),
     "pipeline": (f"single {_TEXT} --settle 0", r"single, --pp 2: [\d.]+x"),
+    "products": ("--layers 1 --rounds 1 --rows 2", r"zero points +\d"),
     "quantized": (f"{_TINY} --tokens 2 --group-size 16", r"zero points: [\d.]+ MiB"),
     "rank": ("--streams 2 --rounds 1", r"2 streams, top-p.*\d ms a step"),
     "scheduling": ("--running 4 --steps 10", r"99th percentile \d"),
