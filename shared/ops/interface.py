@@ -7,7 +7,8 @@ What all backends promise:
 - A *dtype* is that of weights and KV cache. A backend may round the inputs of a matrix product
   to it. Sums are float32.
 - Quantised weights stay so, and a product widens them as it goes. It sums them as it would sum
-  float32 weights, or else weights of the dtype, in the order of their codes.
+  float32 weights, or else weights of the dtype, in the order of their codes. Or it sums a group's
+  codes, and then scales that sum.
 - With `W8A8` weights, a product quantises each row of its input in the weight's groups, and sums
   each group in integers. `reference.integer_sums` gives its bits on every CPU.
 - An *operand* is a matrix that only products read. It may be kept in `operand_dtype`, as the `out`
