@@ -28,18 +28,22 @@ static bool enable_amx(void) {
 }
 #endif
 
+#ifdef HAVE_AVX512
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq");
+}
+#endif
+
 // The kernels for an instruction set, or NULL if this build or this CPU lacks it.
 EXPORT backend *splitserve_backend(const char *name) {
 #ifdef HAVE_AVX512BF16
     if (!strcmp(name, "amx") && splitserve_backend("avx512bf16") && enable_amx()) return run_amx;
-    if (!strcmp(name, "avx512bf16") && splitserve_backend("avx512") &&
-        __builtin_cpu_supports("avx512bf16"))
+    if (!strcmp(name, "avx512bf16") && has_avx512() && __builtin_cpu_supports("avx512bf16"))
         return run_avx512bf16;
 #endif
 #ifdef HAVE_AVX512
-    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-        return run_avx512;
+    if (!strcmp(name, "avx512") && has_avx512()) return run_avx512;
 #endif
 #ifdef HAVE_AVX2
     if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
