@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from encoder_service.tower.modules import LEAVES
+from shared.ops import load_ops
 from tests.support.adapters import items_of, load_encoder, rows
 from tests.support.engines import answer
 from tests.support.families import FAMILIES, seeded_checkpoint
@@ -17,8 +18,8 @@ from tests.support.media_cases import CASES
 
 MOVES = """cat stack clone copy _to_copy to type_as contiguous repeat index index_select embedding
     pad constant_pad_nd detach _local_scalar_dense item dropout empty new_empty zeros new_zeros ones
-    ones_like fill"""
-ONE_RIGHT_RESULT = "add sub rsub mul div reciprocal abs floor round amax clamp bucketize"
+    new_ones ones_like new_full zero fill"""
+ONE_RIGHT_RESULT = "add sub rsub mul div reciprocal abs floor round amax clamp nan_to_num bucketize"
 # Idefics3's embeddings take a range of fractions, for which torch has one form on all of x86-64.
 EXACT = {*MOVES.split(), *ONE_RIGHT_RESULT.split(), "arange"}
 
@@ -40,6 +41,12 @@ class Inexact(TorchDispatchMode):
             if fused or name not in EXACT:
                 self.found.add(name)
         return result
+
+
+@pytest.fixture(autouse=True)
+def checked_kernels():
+    """A process's first load may compare them with torch, which no answer depends on."""
+    load_ops(torch.device("cpu"))
 
 
 def inexact_operations(family):
