@@ -14,7 +14,7 @@ kernels = Extension(
     extra_compile_args=[
         "-std=gnu11",
         "-O2",
-        "-g0",  # no build path in the file, whose digest is part of the fingerprint
+        "-g0",  # no build path in the file
         "-ffp-contract=off",  # exactness rests on these two, whatever CFLAGS says
         "-fno-fast-math",
         "-fno-math-errno",

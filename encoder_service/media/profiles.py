@@ -73,7 +73,7 @@ def _grid(levels: Floats) -> Floats:
 
 def _product(left: Floats, right: Floats) -> Floats:
     """[n, 3] by [3, m]. BLAS would round as the CPU suits it."""
-    return left[:, :1] * right[0] + left[:, 1:2] * right[1] + left[:, 2:] * right[2]
+    return np.asarray(left[:, :1] * right[0] + left[:, 1:2] * right[1] + left[:, 2:] * right[2])
 
 
 def _inverse(matrix: Floats) -> Floats:
@@ -84,7 +84,7 @@ def _inverse(matrix: Floats) -> Floats:
 def _to_xyz(primaries: int) -> Floats:
     *colours, white = ((x / y, 1, (1 - x - y) / y) for x, y in (*_PRIMARIES[primaries], _D65))
     columns = np.array(colours).T
-    return columns * _product(np.array([white]), _inverse(columns).T)
+    return np.asarray(columns * _product(np.array([white]), _inverse(columns).T))
 
 
 def _srgb_light(signal: Floats) -> Floats:

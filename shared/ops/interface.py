@@ -105,7 +105,7 @@ class Ops(ABC):
     """Where every tensor of a call must be. Only what is packed may come from anywhere."""
 
     build: str
-    """A digest of the code that computes. With `arithmetic`, part of the fingerprint."""
+    """A digest of what computes, or empty if that is only our source. Part of the fingerprint."""
 
     sampler: SamplerOps
     """The operations that follow the model."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import enum
-import hashlib
 import platform
 import struct
 from collections.abc import Collection
@@ -52,7 +51,6 @@ def encode(op: Op, *fields: float) -> bytes:
 class Library:
     def __init__(self, path: Path) -> None:
         library = ctypes.CDLL(str(path))
-        self.digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         self._run = library.splitserve_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
         self._use_extensions = library.splitserve_use_extensions
