@@ -4,6 +4,8 @@ That code has made the frames that transformers' users see. FFmpeg rounds otherw
 levels, on other CPUs and in its bit-exact mode.
 """
 
+from typing import Any
+
 import av
 import numpy as np
 from av.video.reformatter import ColorRange
@@ -21,9 +23,10 @@ def plain_yuv_to_rgb(frame: av.VideoFrame) -> Image.Image | None:
     rows, matrix = _ROWS_PER_CHROMA.get(frame.format.name), _MATRICES.get(frame.colorspace)
     if rows is None or matrix is None or frame.width % 2 or frame.height % 2:
         return None
+    stored: Any = frame.planes  # PyAV does not declare them as buffers
     y, u, v = (
         np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
-        for plane in frame.planes
+        for plane in stored
     )
     is_full = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
     black, luma_gain, chroma_gain = (0, 1.0, 2.0) if is_full else (16, 255 / 219, 255 / 112)
