@@ -211,7 +211,7 @@ class Scheduler:
         """
         spare = self._limits.step_tokens - len(chosen)
         most = self._limits.mixed_prefill_tokens
-        if most is not None and any(n == 1 and s.planned >= s.prompt_length for s, n in chosen):
+        if most is not None and self._delays_a_stream(chosen):
             spare = min(spare, max(most, len(chosen)))
         shares = {}
         for sequence, count in chosen:
@@ -224,6 +224,11 @@ class Scheduler:
         if self._prefills.followers:
             self._add_followers(shares, spare)
         return shares
+
+    def _delays_a_stream(self, chosen: list[tuple[Sequence, int]]) -> bool:
+        """One that awaits its drafts is not in this step, but its next one comes behind it."""
+        decodes = any(n == 1 and s.planned >= s.prompt_length for s, n in chosen)
+        return decodes or any(s.awaits_drafts for s in self.running)
 
     def _add_followers(self, shares: dict[Sequence, int], spare: int) -> None:
         """What the budget leaves goes to those whose shared pages this very step fills."""

@@ -129,6 +129,10 @@ class Sequence:
     def generated(self) -> int:
         return self.length - self.given_length
 
+    @property
+    def awaits_drafts(self) -> bool:
+        return self.planned >= self.length + self.pending and not self.releasing
+
     def append(self, token: int) -> None:
         self.output.append(token)
         self.length += 1

@@ -15,7 +15,7 @@ async def test_a_sleep_that_begins_with_drafts_in_flight_loses_no_token(tiny):
         stream = engine.generate(request, "test")
         replies = [await anext(stream)]
         [sequence] = scheduler.running
-        while sequence.planned <= sequence.length + sequence.pending:
+        while not sequence.awaits_drafts:
             replies.append(await anext(stream))
         await engine.sleep(2)
         assert not sequence.finished and engine.status().kv_cache.held == 0

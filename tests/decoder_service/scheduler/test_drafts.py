@@ -22,9 +22,9 @@ PROSE = random.Random(1).sample(range(10_000, 20_000), 200)
 class Script:
     """Keeps two steps in flight, as async scheduling does."""
 
-    def __init__(self, drafts=DRAFTS, step_tokens=512, kv_pages=8000, depth=2):
+    def __init__(self, drafts=DRAFTS, step_tokens=512, kv_pages=8000, depth=2, **limits):
         limits = SchedulerLimits(
-            step_tokens=step_tokens, sequences=64, kv_pages=kv_pages, drafts=drafts
+            step_tokens=step_tokens, sequences=64, kv_pages=kv_pages, drafts=drafts, **limits
         )
         self.scheduler, self.depth = Scheduler(limits, BlockPool(0, 1, NoRegion())), depth
         self.texts, self.plans, self.in_flight = {}, [], deque()
@@ -92,6 +92,17 @@ def test_a_stream_beside_a_copy_gets_a_token_in_every_step():
     script.add(PASSAGE, PASSAGE)
     script.add(PASSAGE, PROSE)
     assert sum(script.run().drafts) > 150 and len(script.plans) == len(PROSE)
+
+
+def test_a_new_prompt_takes_short_steps_while_a_stream_awaits_its_drafts():
+    script = Script(mixed_prefill_tokens=32)
+    stream = script.add(PASSAGE, PASSAGE)
+    while not script.drafts:
+        script.step()
+    assert stream.awaits_drafts
+    before = len(script.plans)
+    script.add(PROSE * 3, [1])
+    assert max(c.count for plan in script.run().plans[before:] for c in plan.chunks) == 1 + 32
 
 
 @pytest.mark.parametrize(("streams", "drafts"), [(4, True), (32, False)])
