@@ -98,7 +98,7 @@ async def start_components(
         blocks = BlockPool(
             region.geometry.blocks if region else 0, BLOCK_ROWS, region or NoRegion()
         )
-        scheduler = Scheduler(_limits(settings, pipeline), blocks, observer)
+        scheduler = Scheduler(_limits(settings, model, pipeline), blocks, observer)
         segment, watchdog = region.name if region else "", Watchdog(settings.step_timeout)
         loop = StepLoop(scheduler, pipeline, encoders, segment, observer, watchdog)
         stack.push_async_callback(loop.stop)
@@ -155,7 +155,7 @@ def _context_that_fits(settings: DecoderSettings, model: ServedModel, pipeline: 
     return held
 
 
-def _limits(settings: DecoderSettings, pipeline: Pipeline) -> SchedulerLimits:
+def _limits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -> SchedulerLimits:
     on_cpu, microbatches = pipeline.workers[0].device == "cpu", min(settings.pp, pipeline.depth)
     drafts = None
     if settings.speculate and any(cache.recurrent for cache in pipeline.paging.sliding):
@@ -165,6 +165,7 @@ def _limits(settings: DecoderSettings, pipeline: Pipeline) -> SchedulerLimits:
             tokens=settings.speculate,
             full_rate_rows=CPU_ROWS_AT_FULL_RATE if on_cpu else GPU_ROWS_AT_FULL_RATE,
             missed_turn=1 / microbatches if pipeline.depth > 1 else 0.0,
+            has_experts=model.spec.experts is not None,
         )
     return SchedulerLimits(
         step_tokens=settings.max_num_batched_tokens,

@@ -13,6 +13,8 @@ from decoder_service.scheduler.sequence import Sequence
 
 # Tokens that drafts must be expected to gain, since the next step cannot be planned behind theirs.
 LEAST_GAIN = 0.4
+# Each row reads experts of its own, so the weights that all rows share cost only about so many.
+FIXED_ROWS_WITH_EXPERTS = 2
 # A step indexes at most so many slices of prompts, and of answers that grew while steps were full.
 SLICES_PER_STEP, SLICE_TOKENS = 4, 2048
 
@@ -23,6 +25,7 @@ class DraftLimits(Struct, frozen=True, kw_only=True):
     full_rate_rows: int
     # The share of its next turn that a sequence misses, if others go on while its drafts are out.
     missed_turn: float = 0.0
+    has_experts: bool = False
 
 
 class Drafter:
@@ -30,6 +33,10 @@ class Drafter:
         self._limits = limits
         self._most_rows = min(limits.full_rate_rows, step_tokens)
         self._most_drawn = sequences + limits.tokens  # the ranks have logits for no more
+        # The part of a step's time that does not grow with its rows, as a number of rows.
+        self._fixed_rows = (
+            FIXED_ROWS_WITH_EXPERTS if limits.has_experts else limits.full_rate_rows / 2
+        )
         self._slices_left = 0
 
     def draft(
@@ -38,9 +45,8 @@ class Drafter:
         """Drafts for a step, out of the rows and pages that nobody else wants."""
         limits, rows = self._limits, sum(shares.values())
         spare = min(self._most_rows - rows, self._most_drawn - len(shares))
-        # A step's time is a fixed part, worth about half the rows of a full one, plus its rows. So
-        # a further row raises the rate of tokens if its chance beats the rows' share of that time.
-        least_chance = rows / (rows + limits.full_rate_rows / 2)
+        # A further row raises the rate of tokens if its chance beats the rows' share of the time.
+        least_chance = rows / (rows + self._fixed_rows)
         least_gain = LEAST_GAIN + (limits.missed_turn if len(admission.running) > 1 else 0)
         self._slices_left, drafts = SLICES_PER_STEP, {}
         for sequence in shares:
@@ -84,9 +90,8 @@ class Drafter:
         index, length = sequence.ngrams, sequence.length
         if not sequence.generated:
             return iter(())
-        while index is None or len(index) < max(
-            sequence.prompt_length, length - self._limits.tokens - 1
-        ):
+        most_gained = self._limits.tokens + 2  # by a step with drafts, and the one before it
+        while index is None or len(index) < max(sequence.prompt_length, length - most_gained):
             if not self._slices_left:
                 return iter(())
             self._slices_left -= 1

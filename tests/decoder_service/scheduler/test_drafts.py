@@ -4,6 +4,7 @@ import random
 from collections import deque
 
 import pytest
+from msgspec.structs import replace
 
 from decoder_service.plan import Sample, SamplerSpec, StepResult
 from decoder_service.scheduler.blocks import BlockPool, NoRegion
@@ -85,6 +86,15 @@ def test_drafts_that_keep_missing_stop_and_start_again_when_they_would_hit():
     labelled = [token for value in PROSE[:100] for token in (1, 2, 3, value)]
     assert 0 < len(one(PASSAGE, labelled, depth=1).drafts) < 10
     assert len(one(PASSAGE, labelled + PASSAGE, depth=1).plans) < len(labelled) + 40
+
+
+def test_with_experts_a_short_match_gets_fewer_drafts_and_a_copy_as_many():
+    experts = replace(DRAFTS, has_experts=True)
+    quotes = [token for i in range(0, 40, 10) for token in PASSAGE[i : i + 4] + PROSE[i : i + 9]]
+    assert (
+        0 < 3 * sum(one(PASSAGE, quotes, drafts=experts).drafts) < sum(one(PASSAGE, quotes).drafts)
+    )
+    assert len(one(PASSAGE, PASSAGE, drafts=experts).plans) <= 34
 
 
 def test_a_stream_beside_a_copy_gets_a_token_in_every_step():
