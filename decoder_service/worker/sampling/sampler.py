@@ -52,14 +52,18 @@ class PendingSamples:
     # Slot, first position, alternatives, and the scores of each pass.
     prompts: list[tuple[int, int, int, list[NDArray[np.int32]]]] = field(default_factory=list)
 
-    def add_row(self, slot: int, state: SamplerState, alternatives: int) -> None:
-        self.slots.append(slot)
-        self.states.append(state)
-        self.alternatives.append(alternatives)
+    def add_drafts(self, row: int, drafts: tuple[int, ...]) -> None:
+        """Give each of a chunk's drafts a row like the chunk's own."""
+        self.drafts[row] = len(self.slots), drafts
+        self.slots += [self.slots[row]] * len(drafts)
+        self.states += [self.states[row]] * len(drafts)
+        self.alternatives += [self.alternatives[row]] * len(drafts)
 
     def samples(self) -> tuple[Sample, ...]:
         """Call it once: it also moves each grammar on."""
         drawn, samples = self._drawn(), []
+        if not (self.drafts or any(state.grammar for state in self.states)):
+            return tuple(drawn)
         for row, state in enumerate(self.states[: self.chunks]):
             first = len(samples)
             samples.append(drawn[row])
@@ -152,17 +156,15 @@ class Sampler:
                     raise ValueError(f"{chunk} samples, but does not end where its sequence does.")
                 if chunk.drafts:
                     drafted[len(rows)] = chunk.drafts
-                pending.add_row(chunk.slot, state, self._alternatives(state.spec.logprobs))
+                pending.slots.append(chunk.slot)
+                pending.states.append(state)
+                pending.alternatives.append(self._alternatives(state.spec.logprobs))
                 rows.append(row - 1 - len(chunk.drafts))
         pending.chunks = len(rows)
         depths = [0] * len(rows)  # how many drafts each row comes after
         for own, drafts in drafted.items():
             if self._most_drafts:
-                pending.drafts[own] = len(rows), drafts
-                for _ in drafts:
-                    pending.add_row(
-                        pending.slots[own], pending.states[own], pending.alternatives[own]
-                    )
+                pending.add_drafts(own, drafts)
             depths += range(1, len(drafts) + 1)
             rows += range(rows[own] + 1, rows[own] + 1 + len(drafts))
         if len(rows) > len(self._processed):
@@ -189,22 +191,19 @@ class Sampler:
         collect: Callable[[], None],
     ) -> None:
         ops, states, count = self._ops, pending.states, len(pending.states)
-        vectors = np.zeros((5, len(rows)), np.int32)
-        vectors[:2] = rows, depths
-        vectors[2:, :count] = (
-            pending.slots,
-            [s.sequence.length for s in states],
-            pending.alternatives,
+        lengths = [state.sequence.length for state in states]
+        for row in range(pending.chunks, count):
+            lengths[row] += depths[row]
+        vectors = rows[:count], pending.slots, lengths, depths[:count], pending.alternatives
+        picked, slots, places, drafts, alternatives = self._device.upload(
+            np.array(vectors, np.int32)
         )
-        vectors[3] += vectors[1]
-        picked, drafts, slots, lengths, alternatives = self._device.upload(vectors)
-        raw = logits(picked)
-        if count < len(rows):  # the drafts' logits were for the rank that judges them
-            raw, drafts, slots, lengths, alternatives = (
-                each[:count] for each in (raw, drafts, slots, lengths, alternatives)
-            )
+        if count == len(rows):
+            raw = logits(picked)
+        else:  # the rank that judges the drafts needs this one's columns of their logits
+            raw = logits(self._device.upload(np.array(rows, np.int32)))[:count]
         tables = self.slots.options, self._tokens, self.slots.counts
-        processed, where = raw, SamplerRows(*tables, slots, lengths, drafts)
+        processed, where = raw, SamplerRows(*tables, slots, places, drafts)
         digested = [row for row, state in enumerate(states) if state.spec.digests]
         for row in digested:
             pending.digested[row] = [self._device.download(raw[row])]
