@@ -55,5 +55,5 @@ def test_drafts_hit_and_miss_and_change_no_bit(plain, placement):
         expected, no_drafts = plain[name]
         assert all_bits(answers) == all_bits(expected), name
         assert all(drafts) and not any(no_drafts), (name, drafts)
-    [[first, second, _]], _ = plain["sampled"]
+    [[first, second]], _ = plain["schema"]
     assert first.token_ids != second.token_ids
