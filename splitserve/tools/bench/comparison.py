@@ -11,7 +11,7 @@ from splitserve.tools.bench.results import TRANSFORMERS, Results
 MIN_ROUNDS = 5
 """With fewer, a server against itself can seem 40% apart."""
 
-Caveat = Literal["unequal work", "too few rounds", "failed requests"]
+Caveat = Literal["unequal work", "too few rounds", "failed requests", "speculation was on"]
 
 
 class Metric(msgspec.Struct, frozen=True):
@@ -111,4 +111,6 @@ def _caveat(results: Results, metric: Metric, rounds: int) -> Caveat | None:
         return "unequal work"
     if any(failure.workload == metric.name for failure in results.failures):
         return "failed requests"
+    if any(each.drafted for each in results.samples if each.metric == metric.name):
+        return "speculation was on"
     return "too few rounds" if rounds < MIN_ROUNDS else None

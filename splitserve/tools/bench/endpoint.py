@@ -1,6 +1,7 @@
 """Streamed chat completions against one server, with the time at which each token arrived."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Self
@@ -49,6 +50,8 @@ class _Chunk(msgspec.Struct):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
+# A count above 0, under splitserve's prefix or vLLM's.
+_ACCEPTED_DRAFTS = re.compile(r"^\S*spec_decode_num_accepted_tokens_total(\{.*\})? [1-9]", re.M)
 
 
 @dataclass
@@ -101,6 +104,14 @@ class Endpoint:
             return False
         # A refused key is left for the first request, whose error says so.
         return not response.is_server_error
+
+    async def has_accepted_drafts(self) -> bool:
+        """Since its start, by its `/metrics`. False where they do not say."""
+        try:
+            response = await self._http.get("/metrics", timeout=5)
+        except httpx.TransportError:
+            return False
+        return bool(_ACCEPTED_DRAFTS.search(response.text))
 
     async def complete(
         self,

@@ -24,6 +24,8 @@ class Measurement(msgspec.Struct, frozen=True):
     metric: str
     value: float
     work: ReportedUsage | None = None
+    drafted: bool = False
+    """Its server speculates, and the workload rewards that for the wrong reason."""
 
 
 class Failure(msgspec.Struct, frozen=True):

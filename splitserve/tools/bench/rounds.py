@@ -131,9 +131,9 @@ class BenchRun:
         return taking[first:] + taking[:first]
 
     def _record(self, number: int, server: str, figures: Sequence[Figure]) -> None:
-        for figure in figures:
+        for each in figures:
             self.results.samples.append(
-                Measurement(number, server, figure.metric, figure.value, figure.work)
+                Measurement(number, server, each.metric, each.value, each.work, each.drafted)
             )
             self._publish(self.results.samples[-1])
 

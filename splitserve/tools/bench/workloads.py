@@ -28,6 +28,7 @@ class Figure(msgspec.Struct, frozen=True):
     metric: str
     value: float
     work: ReportedUsage | None = None
+    drafted: bool = False
 
 
 @dataclass
@@ -96,16 +97,22 @@ def output_rate(metric: str, replies: list[TimedReply]) -> Figure:
     return Figure(metric, work.completion_tokens / span_s, work)
 
 
+async def _rate_past_the_end(metric: str, endpoint: Endpoint, prompts: list[Content]) -> Figure:
+    """Past its end token a model repeats itself, so that drafts hit as they would not in use."""
+    figure = output_rate(metric, await together(endpoint, prompts, OUTPUT_TOKENS))
+    return msgspec.structs.replace(figure, drafted=await endpoint.has_accepted_drafts())
+
+
 async def single(turn: Turn) -> list[Figure]:
     prompt = turn.inputs("single").text(SHORT_PROMPT_WORDS)
-    return [output_rate("single", [await turn.endpoint.complete(prompt, OUTPUT_TOKENS)])]
+    return [await _rate_past_the_end("single", turn.endpoint, [prompt])]
 
 
 async def batch(turn: Turn) -> list[Figure]:
     inputs = turn.inputs("batch")
     words = BATCH_PROMPT_TOKENS - turn.template_tokens
     prompts = [inputs.text(words) for _ in range(BATCH_STREAMS)]
-    return [output_rate("batch", await together(turn.endpoint, prompts, OUTPUT_TOKENS))]
+    return [await _rate_past_the_end("batch", turn.endpoint, prompts)]
 
 
 async def prefill(turn: Turn) -> list[Figure]:

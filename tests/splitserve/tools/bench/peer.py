@@ -24,6 +24,7 @@ class Peer(ThreadingHTTPServer):
         self.requests = []  # (time, content, authorization)
         self.engine = threading.Lock()  # a photo holds it, and so freezes the streams
         self.events = None  # sent in place of an answer
+        self.metrics = None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -31,8 +32,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.send_response(200 if self.path == "/v1/models" else 404)
+        text = {"/v1/models": "", "/metrics": self.server.metrics}.get(self.path)
+        self.send_response(404 if text is None else 200)
         self.end_headers()
+        self.wfile.write((text or "").encode())
 
     def do_POST(self):
         peer = self.server

@@ -3,6 +3,8 @@ import asyncio
 import msgspec
 import pytest
 
+from decoder_service.telemetry.steps import StepMeter
+from shared.telemetry.metrics import Metrics
 from splitserve.tools.bench.arguments import parse_servers
 from splitserve.tools.bench.comparison import compare
 from splitserve.tools.bench.endpoint import BenchError, Endpoint, ReportedUsage
@@ -76,6 +78,28 @@ def test_a_server_that_skips_tiles_gets_a_caveat(tmp_path, photo_tokens):
     with running_peer() as a, running_peer(photo_tokens=photo_tokens) as b:
         (row,) = compare(run(tmp_path, [a, b], "new-photo"))
     assert row.caveat == ("too few rounds" if photo_tokens == 1000 else "unequal work")
+
+
+def our_metrics(accepted):
+    metrics = Metrics("model")
+    StepMeter(metrics)._accepted.inc(accepted)
+    return metrics.render().decode()
+
+
+@pytest.mark.parametrize(
+    ("metrics", "caveat"),
+    [
+        (our_metrics(accepted=0), "too few rounds"),
+        (our_metrics(accepted=90), "speculation was on"),
+        ('vllm:spec_decode_num_accepted_tokens_total{model_name="a 0"} 9.0', "speculation was on"),
+    ],
+    ids=["none", "ours", "vLLM's"],
+)
+def test_drafts_void_the_rates_of_answers_that_ignore_their_end(tmp_path, metrics, caveat):
+    with running_peer() as a, running_peer() as b:
+        a.metrics = metrics
+        rows = compare(run(tmp_path, [a, b], "single,batch,prefill"))
+    assert [row.caveat for row in rows] == [caveat, caveat, "too few rounds"]
 
 
 def test_an_answer_cut_short_is_a_failure_and_the_run_goes_on(tmp_path):
