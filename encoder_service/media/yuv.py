@@ -21,7 +21,10 @@ _FRACTION_BITS = 13
 def plain_yuv_to_rgb(frame: av.VideoFrame) -> Image.Image | None:
     """None for any other kind of frame. Each chroma sample is repeated."""
     rows, matrix = _ROWS_PER_CHROMA.get(frame.format.name), _MATRICES.get(frame.colorspace)
-    if rows is None or matrix is None or frame.width % 2 or frame.height % 2:
+    fields = 2 if frame.interlaced_frame else 1  # their rows alternate, in chroma as in luma
+    if rows is None or matrix is None or frame.width % 2 or frame.height % (2 * fields):
+        return None
+    if frame.planes[0].line_size < 0:  # stored from the bottom up, so its buffer is not its rows
         return None
     stored: Any = frame.planes  # PyAV does not declare them as buffers
     y, u, v = (
@@ -32,13 +35,14 @@ def plain_yuv_to_rgb(frame: av.VideoFrame) -> Image.Image | None:
     black, luma_gain, chroma_gain = (0, 1.0, 2.0) if is_full else (16, 255 / 219, 255 / 112)
     red, blue = matrix
     green, v_to_red, u_to_blue = 1 - red - blue, chroma_gain * (1 - red), chroma_gain * (1 - blue)
-    luma = _scaled(y, black, luma_gain).reshape(len(u), rows, -1)
+    luma = _scaled(y, black, luma_gain).reshape(-1, rows, fields * frame.width)
     differences = (
         _scaled(v, 128, v_to_red),
         _scaled(u, 128, -u_to_blue * blue / green) + _scaled(v, 128, -v_to_red * red / green),
         _scaled(u, 128, u_to_blue),
     )
-    planes = ((luma + each.repeat(2, 1)[:, None]).clip(0, 255) for each in differences)
+    repeated = (each.repeat(2, 1).reshape(len(luma), 1, -1) for each in differences)
+    planes = ((luma + each).clip(0, 255) for each in repeated)
     return Image.merge(
         "RGB", [Image.fromarray(p.astype(np.uint8).reshape(y.shape)) for p in planes]
     )

@@ -1,9 +1,12 @@
+import io
+
 import av
 import numpy as np
 import pytest
 
 from encoder_service.media.yuv import plain_yuv_to_rgb
 from tests.support.baseline import needs_avx2
+from tests.support.clips import clip
 
 
 def noise(format, size=(322, 200), **colours):
@@ -22,6 +25,23 @@ def noise(format, size=(322, 200), **colours):
 def test_the_pixels_are_those_of_ffmpeg_on_x86(format, colorspace, color_range):
     frame = noise(format, colorspace=colorspace, color_range=color_range)
     assert np.array_equal(plain_yuv_to_rgb(frame), frame.to_ndarray(format="rgb24"))
+
+
+@needs_avx2
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv422p"])
+def test_each_field_of_an_interlaced_frame_keeps_its_own_colours(pixels):
+    data = clip(1, 1, 25, format="mpegts", codec="mpeg2video", pixels=pixels, flags="+ildct")
+    with av.open(io.BytesIO(data)) as file:
+        frame = next(file.decode())
+    assert frame.interlaced_frame
+    assert np.array_equal(plain_yuv_to_rgb(frame), frame.to_ndarray(format="rgb24"))
+
+
+def test_a_frame_that_is_stored_from_the_bottom_up_is_left_to_ffmpeg():
+    frame, graph = noise("yuv420p"), av.filter.Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format="yuv420p", time_base=1)
+    graph.link_nodes(source, graph.add("vflip"), graph.add("buffersink")).push(frame)
+    assert plain_yuv_to_rgb(graph.pull()) is None
 
 
 def test_other_frames_are_left_to_ffmpeg():
