@@ -10,6 +10,7 @@ ids. With one, this fails unless int8 is within 1.5 times of it.
 """
 
 import itertools
+import math
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -59,6 +60,18 @@ def divergence(reference: Tensor, logits: Tensor) -> Divergence:
     return Divergence(
         float(kl.mean()), float(kl.std()) / len(kl) ** 0.5, float(same.float().mean())
     )
+
+
+def peer_divergence(reference: Tensor, file: Path) -> Divergence:
+    """Logits of another text, or that are a row off, would make any divergence of ours pass."""
+    logits = torch.from_numpy(np.load(file))
+    if logits.shape != reference.shape:
+        shapes = f"it has the shape {list(logits.shape)}, not {list(reference.shape)}."
+        raise typer.BadParameter(shapes, param_hint="--peer")
+    theirs = divergence(reference, logits)
+    if theirs.same_top < 0.5 or not math.isfinite(theirs.mean):
+        raise typer.BadParameter(f"it is no match for the ids: {theirs}.", param_hint="--peer")
+    return theirs
 
 
 def manual() -> str:
@@ -118,11 +131,7 @@ def main(
     ours = divergence(reference, our_logits(checkpoint, ids, dtype, "int8"))
     print(f"int8, with {dtype}: {ours}")
     if peer:
-        logits = torch.from_numpy(np.load(peer))
-        if logits.shape != reference.shape:
-            shapes = f"it has the shape {list(logits.shape)}, not {list(reference.shape)}."
-            raise typer.BadParameter(shapes, param_hint="--peer")
-        theirs = divergence(reference, logits)
+        theirs = peer_divergence(reference, peer)
         print(
             f"{peer.stem}: {theirs}\nint8 has {ours.mean / theirs.mean:.2f} times its divergence."
         )
