@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from encoder_service.tower.attention import PackedAttention
 from shared.model.activations import Activation
 from shared.ops import Ops
+from shared.ops.memory import flat_buffer
 from splitserve.protocol.errors import StartupError
 
 
@@ -26,7 +27,7 @@ class Buffers:
     ) -> Tensor:
         key, size = (name, dtype), math.prod(shape)
         if key not in self._flat or len(self._flat[key]) < size:
-            self._flat[key] = beside.new_empty(size, dtype=dtype)
+            self._flat[key] = flat_buffer(size, dtype, beside.device)
         return self._flat[key][:size].view(shape)
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""Zeroed memory straight from the system, which gets it back when the last tensor on it goes."""
+"""Memory straight from the system, which gets it back when the last tensor on it goes."""
 
 import math
 import mmap
@@ -26,6 +26,14 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype)
     memory = _map(count * dtype.itemsize, mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def flat_buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On huge pages if it fills one, since a strip of a wide matrix lies on a small page a row."""
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE:
+        return torch.empty(count, dtype=dtype, device=device)
+    return torch.frombuffer(_map(size, mmap.MADV_HUGEPAGE), dtype=dtype, count=count)
 
 
 class Arena:
