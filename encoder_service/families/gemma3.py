@@ -126,8 +126,9 @@ class Gemma3(Adapter[Pixels]):
 def _as_modules(projector: Any, eps: float) -> nn.Module:
     """Its norm and its product, in the forms that the kernels stand in for."""
     matrix = projector.mm_input_projection_weight
+    inputs, outputs = matrix.shape
     with torch.device("meta"):
-        norm, linear = nn.RMSNorm(len(matrix), eps), nn.Linear(*matrix.shape, bias=False)
+        norm, linear = nn.RMSNorm(inputs, eps), nn.Linear(inputs, outputs, bias=False)
     norm.weight = nn.Parameter(1 + projector.mm_soft_emb_norm.weight.float())
     linear.weight = nn.Parameter(matrix.T)
     return nn.Sequential(norm, linear).requires_grad_(False)

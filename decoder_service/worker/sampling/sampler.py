@@ -61,9 +61,10 @@ class PendingSamples:
 
     def samples(self) -> tuple[Sample, ...]:
         """Call it once: it also moves each grammar on."""
-        drawn, samples = self._drawn(), []
+        drawn = self._drawn()
         if not (self.drafts or any(state.grammar for state in self.states)):
             return tuple(drawn)
+        samples: list[Sample] = []
         for row, state in enumerate(self.states[: self.chunks]):
             first = len(samples)
             samples.append(drawn[row])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +69,7 @@ class Qwen2Audio(Adapter[Window]):
         self.piece_rows, self._row_width = audio.max_source_positions // 2, text.hidden_size
         self._longest_s = text.max_position_embeddings * _FRAMES_A_ROW * self._hop / self._rate
         with torch.device("meta"):
-            self._tower = Qwen2AudioEncoder(audio)
+            self._tower: Any = Qwen2AudioEncoder(audio)
             self._projector = Qwen2AudioMultiModalProjector(config)
         setup.load(self._tower, "audio_tower.")
         setup.load(self._projector, "multi_modal_projector.")
