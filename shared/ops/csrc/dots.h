@@ -19,6 +19,14 @@ INLINE ints splat_word(const void *p) {
     return (ints){0} + word;
 }
 
+// For an instruction that is spelled in numbers, so that it asks nothing of the assembler: symbols
+// for the registers of operands 0 to 2, whose names begin with `prefix`.
+#define REGISTER_NUMBERS(prefix)                                                                   \
+    ".irp i,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31" \
+    "; .ifc %0," prefix "\\i; .set .Lsum,\\i; .endif"                                              \
+    "; .ifc %1," prefix "\\i; .set .Lweights,\\i; .endif"                                          \
+    "; .ifc %2," prefix "\\i; .set .Lx,\\i; .endif\n\t.endr\n\t"
+
 #ifdef __aarch64__
 #define DOT_EXTENSION NEON_DOT
 
@@ -32,8 +40,8 @@ INLINE ints operand(enum dots dots, ints codes, int step) {
 }
 
 INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
-    if (dots == NATIVE_DOTS) {
-        __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+    if (dots == NATIVE_DOTS) { // sdot. An .arch directive would undo CFLAGS' for all that follows.
+        __asm__(REGISTER_NUMBERS("v") ".inst 0x4E809400 + (.Lx << 16) + (.Lweights << 5) + .Lsum"
                 : "+w"(sum)
                 : "w"(weights), "w"(x));
         return sum;
@@ -46,7 +54,7 @@ INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
 #else
 #if LANES == 16
 #define DOT_EXTENSION AVX512_VNNI
-#elif LANES == 8 && defined(HAVE_AVX512BF16) // a toolchain that knows one knows the other
+#elif LANES == 8
 #define DOT_EXTENSION AVX_VNNI
 #else
 #define DOT_EXTENSION 0
@@ -87,8 +95,12 @@ INLINE ints add_dots(enum dots dots, ints sum, ints weights, ints x) {
                          : "v"(weights), "v"(x));
     else if (LANES == 16)
         __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
-    else
-        __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    else // its VEX form, which has 16 registers, and which binutils knows only from 2.36 on
+        __asm__ volatile(REGISTER_NUMBERS("%%ymm") // whose top bits the prefix has, inverted
+                         ".byte 0xC4, 0xE2 - .Lsum / 8 * 128 - .Lx / 8 * 32\n\t"
+                         ".byte 0x7D - .Lweights * 8, 0x50, 0xC0 + (.Lsum & 7) * 8 + (.Lx & 7)"
+                         : "+x"(sum)
+                         : "x"(weights), "x"(x));
 #endif
     return sum;
 }
