@@ -165,16 +165,24 @@ def _same_order(first: Quantized, second: Quantized) -> bool:
     return one is other or (one is not None and other is not None and torch.equal(one, other))
 
 
-def seeded(columns: int, depth: int, encoding: CodeFormat, dtype: torch.dtype) -> Quantized:
-    """Noise from torch's generator, about as large as a trained layer's weights."""
+def seeded(
+    columns: int,
+    depth: int,
+    encoding: CodeFormat,
+    dtype: torch.dtype,
+    generator: torch.Generator | None = None,
+) -> Quantized:
+    """Noise from that generator or torch's, about as large as a trained layer's weights."""
     levels, groups = 1 << encoding.bits, (columns, -(-depth // encoding.group))
     filled = depth + -depth % (encoding.group if encoding == W8A8 else WORD_TERMS)
     size = columns, filled * encoding.bits // 8
-    codes = torch.randint(256, size, dtype=torch.uint8)
+    codes = torch.randint(256, size, dtype=torch.uint8, generator=generator)
     if encoding.kind == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    scales = (torch.rand(groups) + 0.5) * (3 / levels / depth**0.5)
+    scales = (torch.rand(groups, generator=generator) + 0.5) * (3 / levels / depth**0.5)
     if encoding == W8A8:
         scales = scales.bfloat16()
-    zeros = None if encoding.symmetric else torch.randint(levels, groups, dtype=torch.uint8)
+    zeros = None
+    if not encoding.symmetric:
+        zeros = torch.randint(levels, groups, dtype=torch.uint8, generator=generator)
     return Quantized(codes, depth, Scaling(encoding, dtype, scales, zeros))

@@ -1,6 +1,8 @@
 """A backend that disagrees with the reference is dropped at start."""
 
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -72,11 +74,18 @@ def install(tmp_path, monkeypatch):
     return with_fault
 
 
-def test_every_real_backend_passes_and_leaves_the_random_numbers_alone(caplog):
-    library, before = Library.installed(), torch.get_rng_state()
-    assert all(passes_self_check(library, name) for name in library.instruction_sets)
-    assert not caplog.text
-    assert torch.equal(torch.get_rng_state(), before)
+def test_every_real_backend_passes_while_another_thread_draws_random_numbers(caplog):
+    """As in a trainer that starts an engine with `executor="inproc"`."""
+    library, drawn = Library.installed(), []
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        checks = [pool.submit(passes_self_check, library, n) for n in library.instruction_sets]
+        while not checks[-1].done():
+            drawn.append(torch.rand(1))
+            time.sleep(1e-4)
+    assert all(check.result() for check in checks) and not caplog.text
+    torch.manual_seed(1)
+    assert drawn == [torch.rand(1) for _ in drawn]
 
 
 def test_without_a_fault_the_backend_is_kept(install, caplog):
