@@ -1,16 +1,19 @@
 """Builds the C kernels. Everything else about the package is in pyproject.toml."""
 
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 SOURCE = Path("shared/ops/csrc")
+DIGEST = runpy.run_path("shared/ops/library.py")["source_digest"](SOURCE)
 
 # A plain shared library, loaded with ctypes. Without a compiler the install goes on without it.
 kernels = Extension(
     "shared.ops._kernels",
     sources=sorted(path.as_posix() for path in SOURCE.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCE.glob("*.h")),
+    define_macros=[("SOURCE_DIGEST", f'"{DIGEST}"')],
     extra_compile_args=[
         "-std=gnu11",
         "-O2",

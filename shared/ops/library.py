@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import hashlib
 import platform
 import struct
 from collections.abc import Collection
@@ -42,6 +43,11 @@ def arithmetic_of(instruction_set: str) -> str:
     return "fma" if on_neon or instruction_set in ("avx2", "avx512") else instruction_set
 
 
+def source_digest(folder: Path) -> str:
+    """setup.py builds it into the library, and so this module imports only Python's own."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*.[ch]"))))).hexdigest()
+
+
 def encode(op: Op, *fields: float) -> bytes:
     """One `struct call`."""
     layout = "q" + "".join("d" if isinstance(field, float) else "q" for field in fields)
@@ -62,10 +68,16 @@ class Library:
         self.extensions: list[str] = self.use_extensions()
 
     @classmethod
-    def installed(cls) -> "Library | None":
-        """The library that was built with the package, if there was a compiler."""
-        paths = (Path(__file__).with_name(f"_kernels{suffix}") for suffix in EXTENSION_SUFFIXES)
-        return next((cls(path) for path in paths if path.exists()), None)
+    def installed(cls, folder: Path = Path(__file__).parent) -> "Library | None":
+        """The library that was built with the package, if there was a compiler.
+
+        The fingerprint covers its source and not its code, so one from other source is refused.
+        """
+        paths = (folder / f"_kernels{suffix}" for suffix in EXTENSION_SUFFIXES)
+        path = next(filter(Path.exists, paths), None)
+        if path and source_digest(folder / "csrc").encode() not in path.read_bytes():
+            raise ValueError(f"{path} was built from other source; install splitserve again.")
+        return cls(path) if path else None
 
     @property
     def instruction_sets(self) -> list[str]:

@@ -8,6 +8,10 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+#ifdef SOURCE_DIGEST
+EXPORT const char splitserve_source[] = SOURCE_DIGEST; // `Library.installed` looks for it
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)

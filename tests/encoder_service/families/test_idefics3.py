@@ -215,11 +215,12 @@ def test_the_fingerprint_covers_dtype_and_preprocessing_but_not_the_folder(copy)
     assert load() != tiny_encoder().fingerprint
 
 
-def test_each_backend_has_a_fingerprint_of_its_own(copy, monkeypatch):
-    """Those in C share one library, and so its digest."""
-
+def test_only_avx2_and_avx512_share_a_fingerprint(copy, monkeypatch):
     def fingerprint_on(backend):
         monkeypatch.setenv("SPLITSERVE_KERNELS", backend)
         return EncoderModel.load(Checkpoint(copy), EncoderSettings(device="cpu")).fingerprint
 
-    assert len(set(map(fingerprint_on, backends()))) == len(backends())
+    found = {backend: fingerprint_on(backend) for backend in backends()}
+    if "avx512" in found:
+        assert found.pop("avx512") == found["avx2"]
+    assert len(set(found.values())) == len(found)

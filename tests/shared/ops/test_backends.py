@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import torch
 
 import shared.ops
 from shared.ops import AttentionMetadata, Routing, backends, load_ops
+from shared.ops.library import Library
 
 CPU = torch.device("cpu")
 
@@ -176,3 +178,12 @@ def test_a_cache_takes_memory_only_when_written_and_weights_give_theirs_back(nat
     assert resident_mib() > before + 32
     del weights
     assert resident_mib() < before + 8
+
+
+def test_a_library_that_was_built_from_other_source_is_refused(tmp_path):
+    folder = shutil.copytree(Path(shared.ops.__file__).parent, tmp_path / "ops")
+    assert Library.installed(folder).instruction_sets == Library.installed().instruction_sets
+    with (folder / "csrc" / "tile.h").open("a") as file:
+        file.write("\n")
+    with pytest.raises(ValueError, match="built from other source; install splitserve again"):
+        Library.installed(folder)
