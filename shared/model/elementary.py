@@ -4,6 +4,7 @@ Those of NumPy, torch and the C library each pick their code by the instruction 
 operations whose result IEEE 754 fixes.
 """
 
+import decimal
 import math
 from typing import Any, TypeVar
 
@@ -16,6 +17,12 @@ Reals = TypeVar("Reals", float, NDArray[np.float64])
 _LN2_HIGH, _LN2_LOW = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 _LOG_TERMS = [2 / n for n in range(21, 0, -2)]  # of ln((1 + s) / (1 - s)) / s, in powers of s²
 _EXP_TERMS = [1 / math.factorial(n) for n in range(13, -1, -1)]
+
+
+def inverse_root(x: float) -> float:
+    """x ** -0.5 rounded once, where 1 / sqrt(x) would round twice."""
+    context = decimal.Context(prec=40)
+    return float(context.divide(1, context.sqrt(decimal.Decimal(x))))
 
 
 def log(x: Reals) -> Reals:

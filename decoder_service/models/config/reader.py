@@ -17,6 +17,7 @@ from decoder_service.models.config.text_models import TEXT_MODELS, Config, TextM
 from decoder_service.models.families import FAMILIES, Family
 from decoder_service.models.spec import ModelSpec
 from shared.model import activations
+from shared.model.elementary import inverse_root
 from splitserve.protocol.errors import StartupError
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -73,8 +74,8 @@ def _read_config(config: Config, family: Family) -> ModelSpec:
     mixers, delta = read_mixers(model, text)
     feed_forwards, experts = read_experts(model, text)
     embedding_scale = math.sqrt(hidden) if model.scaled_embeddings else 1.0
-    scores_divisor = math.sqrt(own.get("query_pre_attn_scalar", head_dim))
-    attention_scale = model.attention_scale or 1 / scores_divisor
+    scores_scalar = own.get("query_pre_attn_scalar", head_dim)
+    attention_scale = model.attention_scale or inverse_root(scores_scalar)
     vision = config.get("vision_config") or {}
     longest_span = config.get(*family.span_option) if family.span_option else 0
     if spans and family.media_kinds:
