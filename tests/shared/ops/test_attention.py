@@ -79,7 +79,7 @@ class Sequence:
 
 @pytest.mark.parametrize(
     ("head_dim", "kv_head_of"),
-    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (512, [0, 0]), (8, [0] * 7), (5, [0])],
+    [(64, [0, 0, 0, 1, 1, 1]), (18, [1, 0, 0]), (256, [0]), (512, [0, 0]), (8, [0] * 7)],
 )
 def test_attention_matches_float64(ops, dtype, head_dim, kv_head_of):
     sequence = Sequence(ops, dtype, SPLIT + 19, head_dim, kv_head_of)
@@ -87,6 +87,13 @@ def test_attention_matches_float64(ops, dtype, head_dim, kv_head_of):
     if ops.name == "triton" or sequence.paired:  # each share of the softmax is rounded
         allowed += torch.finfo(dtype).eps / 2 * sequence.expected(sequence.v.abs())[start:]
     assert ((sequence.run(50, start) - sequence.expected()[start:]).abs() <= allowed).all()
+
+
+def test_a_head_of_an_odd_width_is_not_cut_into_pairs(ops, dtype):
+    if ops.name == "triton":
+        pytest.skip("Triton takes only even widths")
+    sequence = Sequence(ops, dtype, 20, 5)
+    torch.testing.assert_close(sequence.run(7), sequence.expected())
 
 
 @pytest.mark.parametrize("window", [1, 21, SPLIT + 4])

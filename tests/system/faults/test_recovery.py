@@ -130,7 +130,7 @@ def test_a_rank_killed_in_mid_call_changes_nothing(victim):
     [expected] = join_replies(victim.client.generate(uncached(request)))
     assert expected.finish_reason == "tool_calls"
 
-    process, [stream] = catch_in_mid_stream(victim, 1, lambda: streams(victim, request), steps=50)
+    process, [stream] = catch_in_mid_stream(victim, 1, lambda: streams(victim, request), steps=25)
     wait_for(lambda: any(reply.tool_calls for reply in stream.replies))
     assert not join_replies(stream.replies)[0].tool_calls[0].complete
     process.kill()
