@@ -1,6 +1,7 @@
 """What can be known of the Triton kernels without a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,7 +54,7 @@ def test_the_kernel_suite_and_a_whole_model_pass_in_the_interpreter():
         text=True,
     )
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
-    passed = [line for line in run.stdout.splitlines() if "PASSED" in line and "[triton" in line]
+    passed = re.findall(r"PASSED .*[\[-]triton[\]-]", run.stdout)
     assert all(any(file.name in line for line in passed) for file in files)
 
 
