@@ -152,6 +152,7 @@ class Timing(Struct, frozen=True, array_like=True):
 
     stage: int
     tensor_rank: int
+    context_rank: int
     pid: int
     compute: tuple[int, int]  # start and end
     load: tuple[int, int] | None = None  # likewise, if it copied rows from the region

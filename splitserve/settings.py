@@ -159,7 +159,11 @@ class DecoderSettings(ServiceSettings):
     ] = field(default_factory=dict)
 
     pp: Annotated[int, Flag("Pipeline stages.", ("--pipeline-parallel-size",))] = 1
-    tp: Annotated[int, Flag("Ranks in each stage.", ("--tensor-parallel-size",))] = 1
+    tp: Annotated[int, Flag("Ranks that divide each layer.", ("--tensor-parallel-size",))] = 1
+    pcp: Annotated[
+        int,
+        Flag("Ranks that divide each prompt.", ("--prefill-context-parallel-size",), most=64),
+    ] = 1
     executor: Annotated[
         Literal["process", "inproc"], Flag("Run ranks as processes, or one rank in the engine's.")
     ] = "process"
@@ -227,8 +231,10 @@ class DecoderSettings(ServiceSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.executor == "inproc" and self.pp * self.tp > 1:
-            raise StartupError("--executor inproc runs one rank; drop it, or drop --pp and --tp.")
+        if self.executor == "inproc" and self.pp * self.tp * self.pcp > 1:
+            raise StartupError(
+                "--executor inproc runs one rank; drop it, or drop --pp, --tp and --pcp."
+            )
         if self.kv_cache_tokens and self.kv_cache_size:
             raise StartupError("Give --kv-cache-tokens or --kv-cache-size, not both.")
         for address in self.encoder:

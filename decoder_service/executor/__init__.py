@@ -36,7 +36,7 @@ def create_pipeline(
             segment=segment,
             depth=settings.pp + 1 if settings.async_scheduling else 1,
         )
-        for shard in plan_shards(spec, settings.pp, settings.tp)
+        for shard in plan_shards(spec, settings.pp, settings.tp, settings.pcp)
     )
     executor = InprocExecutor if settings.executor == "inproc" else ProcessExecutor
     return Pipeline(configs, executor, checkpoint)

@@ -27,15 +27,36 @@ class Split(Struct, frozen=True):
 
 
 class Shard(Struct, frozen=True):
-    """One rank's place in the grid of pipeline stages and tensor ranks."""
+    """One rank's place in the grid of pipeline stages, context ranks and tensor ranks."""
 
     stage: int = 0
     stages: int = 1
     tensor_rank: int = 0
     tensor_ranks: int = 1
+    context_rank: int = 0
+    context_ranks: int = 1
 
     def __str__(self) -> str:
-        return f"stage {self.stage}, tensor rank {self.tensor_rank}"
+        context = f", context rank {self.context_rank}" if self.context_ranks > 1 else ""
+        return f"stage {self.stage}, tensor rank {self.tensor_rank}{context}"
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.context_ranks * self.tensor_ranks
+
+    @property
+    def ranks(self) -> int:
+        return self.stages * self.stage_ranks
+
+    @property
+    def index_in_stage(self) -> int:
+        """Tensor ranks are neighbours, since they talk the most."""
+        return self.context_rank * self.tensor_ranks + self.tensor_rank
+
+    @property
+    def index(self) -> int:
+        """Among all ranks, stage by stage."""
+        return self.stage * self.stage_ranks + self.index_in_stage
 
     @property
     def first(self) -> bool:
@@ -60,8 +81,10 @@ class Shard(Struct, frozen=True):
         return range(heads[0] // group, heads[-1] // group + 1)
 
 
-def plan_shards(spec: ModelSpec, stages: int, tensor_ranks: int) -> tuple[Shard, ...]:
-    """Every rank's shard, stage by stage."""
+def plan_shards(
+    spec: ModelSpec, stages: int, tensor_ranks: int, context_ranks: int = 1
+) -> tuple[Shard, ...]:
+    """Every rank's shard, by its index."""
     for option, used in (
         ("num_kv_shared_layers", any(shape.kv_layer is not None for shape in spec.layer_shapes)),
         ("hidden_size_per_layer_input", spec.per_layer),
@@ -72,6 +95,11 @@ def plan_shards(spec: ModelSpec, stages: int, tensor_ranks: int) -> tuple[Shard,
                 "must share a stage; use --tp."
             )
     delta = spec.delta
+    if delta and context_ranks > 1:
+        raise StartupError(
+            f"--pcp is {context_ranks}, but {spec.family} has recurrent layers, which take a "
+            "prompt's tokens one after another; use --tp or --pp."
+        )
     for flag, value, most, things in (
         ("--pp", stages, spec.layers, "layers"),
         ("--tp", tensor_ranks, spec.heads, "attention heads"),
@@ -82,7 +110,8 @@ def plan_shards(spec: ModelSpec, stages: int, tensor_ranks: int) -> tuple[Shard,
                 f"{flag} is {value}, but the model has {most} {things}; use 1 to {most}."
             )
     return tuple(
-        Shard(stage, stages, rank, tensor_ranks)
+        Shard(stage, stages, tensor_rank, tensor_ranks, context_rank, context_ranks)
         for stage in range(stages)
-        for rank in range(tensor_ranks)
+        for context_rank in range(context_ranks)
+        for tensor_rank in range(tensor_ranks)
     )

@@ -93,7 +93,7 @@ class Timeline:
         items = {rows.item for rows in chunk.rows}
         size = {"splitserve.position": chunk.start, "splitserve.tokens": chunk.count}
         for timing in timings:
-            rank = RankId(timing.stage, timing.tensor_rank, timing.pid)
+            rank = RankId(timing.stage, timing.tensor_rank, timing.context_rank, timing.pid)
             own = [entry for entry in timing.loaded if entry[0] in items]
             if timing.load and own:
                 copied = {

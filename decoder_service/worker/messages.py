@@ -63,10 +63,11 @@ class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     rendezvous: str = ""  # a file that all ranks can create, if there are several
 
     def cache_layout(self) -> CacheLayout:
-        shards = plan_shards(self.spec, self.shard.stages, self.shard.tensor_ranks)
+        own = self.shard
+        shards = plan_shards(self.spec, own.stages, own.tensor_ranks, own.context_ranks)
         ranks = [cache_shapes(self.spec, shard) for shard in shards]
         itemsize = ELEMENT_BYTES[self.dtype]
-        return lay_out(ranks, shards.index(self.shard), itemsize, self.max_model_len)
+        return lay_out(ranks, own.index, itemsize, self.max_model_len)
 
     def paging(self) -> Paging:
         """The same for every rank, and for the scheduler."""

@@ -44,8 +44,8 @@ class Rank:
     def __init__(self, config: RankConfig) -> None:
         settings, spec, shard = config.settings, config.spec, config.shard
         self._shard, self._has_features = shard, spec.deep_layers > 0
-        places = [resolve(settings.device, i) for i in range(shard.stages * shard.tensor_ranks)]
-        place = places[shard.stage * shard.tensor_ranks + shard.tensor_rank]
+        places = [resolve(settings.device, i) for i in range(shard.ranks)]
+        place = places[shard.index]
         self._device = device = open_device(place)
         try:
             self._ops = load_ops(place)
@@ -96,6 +96,7 @@ class Rank:
             kernels=self._ops.name,
             memory=self._budget,
             autotune=self._memory.autotuned,
+            context_rank=self._shard.context_rank,
         )
         build = f"{self._device.kind} {self._ops.arithmetic} {self._ops.build}"
         return Ready(status, self._memory.kv_pages, build)
@@ -130,7 +131,9 @@ class Rank:
             if command.kind is not None:
                 self._device.profiler.start(command.kind)
             elif (data := self._device.profiler.stop()) is not None:
-                name = f"rank-{self._shard.stage}-{self._shard.tensor_rank}{TRACE_SUFFIX}"
+                shard = self._shard
+                context = f"-{shard.context_rank}" if shard.context_rank else ""
+                name = f"rank-{shard.stage}-{shard.tensor_rank}{context}{TRACE_SUFFIX}"
                 return Acknowledged(trace=Trace(name, data))
         except (OSError, RuntimeError, ValueError) as error:
             return Acknowledged(str(error).partition("\n")[0])

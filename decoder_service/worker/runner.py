@@ -47,7 +47,7 @@ class ModelRunner:
             states = SamplerSlots(device, slots, spec.vocab_size, options)
             tokens = inputs.tensors.tokens
             # A clock decides how many drafts a grammar has time for, so only one rank may judge.
-            judged = self.most_drafts if shard.tensor_rank == shard.tensor_ranks - 1 else 0
+            judged = self.most_drafts if shard.index == shard.ranks - 1 else 0
             self.sampler = Sampler(ops.sampler, device, states, tokens, logit_rows, judged)
         # The settings alone decide this, since a stage's ranks must gather the same rows.
         self._sizes = []

@@ -46,5 +46,5 @@ class LaunchedStep:
             start, end, _ = self._device.times_ns([*self._marks[phase], self.event])
             return start, end
 
-        place = self._shard.stage, self._shard.tensor_rank, os.getpid()
+        place = self._shard.stage, self._shard.tensor_rank, self._shard.context_rank, os.getpid()
         return Timing(*place, times("compute"), times("load") if self.loaded else None, self.loaded)

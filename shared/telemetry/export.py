@@ -50,11 +50,13 @@ class Export:
     def _rank_tracer(self, rank: RankId) -> Tracer:
         decoder = self._resource.attributes
         instance = decoder.get("service.instance.id", os.getpid())
+        context = f".{rank.context_rank}" if rank.context_rank else ""
         own: dict[str, str | int] = {
             "service.name": f"{decoder['service.name']!s}-stage-{rank.stage}",
-            "service.instance.id": f"{instance!s}/{rank.stage}.{rank.tensor_rank}",
+            "service.instance.id": f"{instance!s}/{rank.stage}.{rank.tensor_rank}{context}",
             "splitserve.stage": rank.stage,
             "splitserve.tensor_rank": rank.tensor_rank,
+            "splitserve.context_rank": rank.context_rank,
             "process.pid": rank.pid,
         }
         return self._tracer(self._resource.merge(Resource(own)))

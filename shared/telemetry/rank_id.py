@@ -6,4 +6,5 @@ from typing import NamedTuple
 class RankId(NamedTuple):
     stage: int
     tensor_rank: int
+    context_rank: int
     pid: int

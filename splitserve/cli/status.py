@@ -51,6 +51,8 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     shown: set[AutotuneResult] = set()
     for worker in status.workers:
         place = f"stage {worker.stage}, rank {worker.tensor_rank}"
+        if status.workers[-1].context_rank:
+            place += f", context rank {worker.context_rank}"
         yield "worker", f"{place}, pid {worker.pid}, {worker.device}, {worker.kernels} kernels"
         yield "  memory", _budget(worker.memory)
         for result in worker.autotune:

@@ -296,6 +296,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     kernels: str
     memory: MemoryBudget = MemoryBudget()
     autotune: tuple[AutotuneResult, ...] = ()
+    context_rank: int = 0
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -457,16 +457,19 @@ class WorkerStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     AUTOTUNE_FIELD_NUMBER: _builtins.int
+    CONTEXT_RANK_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     stage: _builtins.int
     """Its pipeline stage, from 0."""
     tensor_rank: _builtins.int
-    """Its place in the stage, from 0."""
+    """Which share of each layer it holds, from 0."""
     device: _builtins.str
     """The device that it computes on."""
     kernels: _builtins.str
     """The kernels that it uses."""
+    context_rank: _builtins.int
+    """Which share of each prompt it computes, from 0."""
     @_builtins.property
     def memory(self) -> Global___MemoryBudget:
         """How it divides its share of the device's memory."""
@@ -485,10 +488,11 @@ class WorkerStatus(_message.Message):
         kernels: _builtins.str = ...,
         memory: Global___MemoryBudget | None = ...,
         autotune: _abc.Iterable[Global___AutotuneResult] | None = ...,
+        context_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autotune", b"autotune", "device", b"device", "kernels", b"kernels", "memory", b"memory", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autotune", b"autotune", "context_rank", b"context_rank", "device", b"device", "kernels", b"kernels", "memory", b"memory", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,7 +68,7 @@ def starts(folder, *, dtype="float32", segment=None, rendezvous="", **flags):
             depth=settings.pp + 1 if settings.async_scheduling else 1,
             rendezvous=rendezvous,
         )
-        for shard in plan_shards(spec, settings.pp, settings.tp)
+        for shard in plan_shards(spec, settings.pp, settings.tp, settings.pcp)
     ]
 
 

@@ -22,7 +22,7 @@ _RENDEZVOUS_DEADLINE = timedelta(minutes=10)
 
 
 class Transport:
-    """One rank's groups: its stage's ranks, and the ranks of its tensor rank in all stages."""
+    """One rank's groups: along each axis of the grid, the ranks that differ from it only there."""
 
     def __init__(
         self,
@@ -34,11 +34,12 @@ class Transport:
     ) -> None:
         self._shard = shard
         self._columns: Group | None = None
+        self._rows: Group | None = None
         self._stages: Group | None = None
         # The first stage is rank 0 and the last is rank 1. It is a group of its own, so that ids
         # on their way back never queue behind activations.
         self.tokens: Group | None = None
-        if shard.stages == shard.tensor_ranks == 1:
+        if shard.ranks == 1:
             return
 
         # A file, because TCPStore listens on every interface.
@@ -57,11 +58,18 @@ class Transport:
             return StagedGroup(gloo, what, deadline, gpu) if gpu else Group(gloo, what, deadline)
 
         if shard.tensor_ranks > 1:
-            self._columns = join("columns", shard.stage, shard.tensor_rank, shard.tensor_ranks, gpu)
+            first = shard.index - shard.tensor_rank
+            self._columns = join("columns", first, shard.tensor_rank, shard.tensor_ranks, gpu)
+        if shard.context_ranks > 1:
+            first = shard.index - shard.context_rank * shard.tensor_ranks
+            self._rows = join(
+                "keys and values", first, shard.context_rank, shard.context_ranks, gpu
+            )
         if shard.stages > 1:
-            self._stages = join("activations", shard.tensor_rank, shard.stage, shard.stages, gpu)
+            first = shard.index_in_stage
+            self._stages = join("activations", first, shard.stage, shard.stages, gpu)
             if shard.first or shard.last:
-                self.tokens = join("sampled tokens", shard.tensor_rank, int(shard.last), 2, gpu)
+                self.tokens = join("sampled tokens", first, int(shard.last), 2, gpu)
         if gpu is not None and not shared_gpu:
             gpu.measure(lambda: self._warm_up(gpu.place))  # so that NCCL's buffers are counted
 
@@ -78,7 +86,7 @@ class Transport:
             self._stages.receive(tensors[name], self._shard.stage - 1)
 
     def gather(self, matrix: Tensor, split: Split) -> None:
-        """Give this rank's columns of `matrix` to the stage's other ranks, and fill in theirs."""
+        """Give this rank's columns of `matrix` to the other tensor ranks, and fill in theirs."""
         if self._columns is None:
             return
         own, widths = matrix[:, split.own], [len(share) for share in split.shares]
@@ -94,6 +102,11 @@ class Transport:
         for share, part in zip(split.shares, parts, strict=True):
             matrix[:, share.start : share.stop] = part[:, : len(share)]
 
+    def gather_rows(self, parts: Tensor, own: Tensor) -> None:
+        """Fill `parts` [context ranks, rows, width] with each context rank's `own`."""
+        assert self._rows is not None
+        self._rows.all_gather(list(parts), own)
+
     def _warm_up(self, place: torch.device) -> None:
         """NCCL creates a communicator at its first use, so use each as a step would."""
         shard = self._shard
@@ -101,6 +114,8 @@ class Transport:
         if not shard.first:
             self.receive({"greeting": row})
         self.gather(row, shard.columns(shard.tensor_ranks))
+        if self._rows is not None:
+            self.gather_rows(row.repeat(shard.context_ranks, 1, 1), row)
         if not shard.last:
             self.send_forward({"greeting": row})
         if self.tokens is not None and shard.last:

@@ -60,7 +60,7 @@ class ModelMemory:
         on_cpu = device.place.type == "cpu"
         if on_cpu:  # the rest of the service lives in the same memory
             engine_bytes = _parent_bytes() if config.settings.executor == "process" else 0
-            outside_bytes += engine_bytes // ranks + region_bytes // config.shard.tensor_ranks
+            outside_bytes += engine_bytes // ranks + region_bytes // config.shard.stage_ranks
         found = budget.Measurements(
             memory=device.memory(),
             on_cpu=on_cpu,
