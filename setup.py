@@ -1,9 +1,12 @@
 """Builds the C kernels. Everything else about the package is in pyproject.toml."""
 
+import os
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("shared/ops/csrc")
 DIGEST = runpy.run_path("shared/ops/library.py")["source_digest"](SOURCE)
@@ -31,4 +34,23 @@ kernels = Extension(
     py_limited_api=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+class ParallelBuild(build_ext):
+    """Compiles the files side by side. `--parallel` does so only for whole extensions."""
+
+    def build_extensions(self) -> None:
+        in_turn = self.compiler.compile
+
+        def side_by_side(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = side_by_side
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[kernels],
+    cmdclass={"build_ext": ParallelBuild},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
