@@ -104,7 +104,7 @@ class Ops(ABC):
     device = torch.device("cpu")
     """Where every tensor of a call must be. Only what is packed may come from anywhere."""
 
-    build: str
+    build: str = ""
     """A digest of what computes, or empty if that is only our source. Part of the fingerprint."""
 
     sampler: SamplerOps

@@ -62,6 +62,8 @@ class Library:
         self._use_extensions = library.splitserve_use_extensions
         self._assume_l2 = library.splitserve_assume_l2
         self._assume_l2.argtypes, self._assume_l2.restype = [ctypes.c_int64], ctypes.c_int64
+        self._in_pairs = library.splitserve_attends_in_pairs
+        self._in_pairs.argtypes, self._in_pairs.restype = [ctypes.c_void_p], ctypes.c_bool
         library.splitserve_backend.restype = ctypes.c_void_p
         found = {name: library.splitserve_backend(name.encode()) for name in INSTRUCTION_SETS}
         self._backends: dict[str, int] = {name: run for name, run in found.items() if run}
@@ -83,6 +85,10 @@ class Library:
     def instruction_sets(self) -> list[str]:
         """Those that this CPU runs, best first."""
         return list(self._backends)
+
+    def attends_in_pairs(self, instruction_set: str) -> bool:
+        """Whether it wants a bfloat16 KV cache in pairs, and then rounds queries and shares."""
+        return bool(self._in_pairs(self._backends[instruction_set]))
 
     def use_extensions(self, names: Collection[str] = EXTENSIONS) -> list[str]:
         """Let this process use only those, and return the ones that its CPU has. At first, all."""

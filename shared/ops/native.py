@@ -67,14 +67,9 @@ def _panel_count(columns: int, parts: int) -> int:
     return panels + -panels % 4
 
 
-def _attends_in_pairs(backend: str, dtype: torch.dtype) -> bool:
-    """`amx` does not: Intel's cores multiply pairs no faster than floats."""
-    return backend == "avx512bf16" and dtype == torch.bfloat16
-
-
-def _cache(cache: KVCache, backend: str) -> tuple[Field, ...]:
+def _cache(cache: KVCache, in_pairs: bool) -> tuple[Field, ...]:
     data = cache.data
-    paired = _attends_in_pairs(backend, data.dtype) and cache.head_dim % 2 == 0
+    paired = in_pairs and data.dtype == torch.bfloat16 and cache.head_dim % 2 == 0
     dtype = _BF16_PAIRS if paired else _dtype_code(data.dtype)
     strides = (data.stride(axis) * data.itemsize for axis in (0, 1))
     return data, dtype, data.shape[0], cache.kv_heads, cache.head_dim, *strides
@@ -106,11 +101,11 @@ class _PerThread(threading.local):
 class NativeOps(Ops):
     def __init__(self, library: Library, instruction_set: str) -> None:
         self.name = instruction_set
-        self.build = ""  # the fingerprint has the C source, and no compiler may change a bit
         self.sampler = KernelSamplerOps(
             self.device, lambda name, *fields: self._call(Op[name.upper()], *fields)
         )
         self._library = library
+        self._in_pairs = library.attends_in_pairs(instruction_set)
         self._arena = Arena()
         self._threads: int | None = None
         self._local = _PerThread()
@@ -123,7 +118,7 @@ class NativeOps(Ops):
         self._threads = count
 
     def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype if _attends_in_pairs(self.name, dtype) else torch.float32
+        return dtype if self._in_pairs and dtype == torch.bfloat16 else torch.float32
 
     def capture(self, run: Callable[[], object]) -> Callable[[], object]:
         outer, recording = self._local.recording, _Recording()
@@ -314,7 +309,8 @@ class NativeOps(Ops):
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, rows: AttentionMetadata) -> None:
         count, width = k.shape[0], cache.kv_heads * cache.head_dim
         matrices = *_matrix(k, count, width), *_matrix(v, count, width)
-        self._call(Op.WRITE_KV, count, *matrices, *_cache(cache, self.name), *_rows(rows, count))
+        places = *_cache(cache, self._in_pairs), *_rows(rows, count)
+        self._call(Op.WRITE_KV, count, *matrices, *places)
 
     def attention(
         self,
@@ -334,7 +330,7 @@ class NativeOps(Ops):
             count,
             heads,
             *matrices,
-            *_cache(cache, self.name),
+            *_cache(cache, self._in_pairs),
             *_rows(rows, count),
             *view,
         )

@@ -53,7 +53,7 @@ class Arm64Ops(NativeOps):
     """Copies each call's tensors to the arm64 process, and back."""
 
     def __init__(self, process, memory):
-        super().__init__(SimpleNamespace(), "portable")
+        super().__init__(SimpleNamespace(attends_in_pairs=lambda _: False), "portable")
         self._process, self._memory = process, torch.frombuffer(memory, dtype=torch.uint8)
 
     def capture(self, run):

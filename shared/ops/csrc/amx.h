@@ -26,14 +26,17 @@ enum {
     __asm__ volatile(VEX(0x7A - 8 * weights, 0x5C, 0xC0 + 8 * sums + x) :)
 #endif
 
-static void configure_amx(int rows) {
+// For that many rows of input. The weights have a row for each word in one of them.
+static void configure_amx(int rows, int input_row_bytes) {
     struct {
         uint8_t palette, reserved[15];
         uint16_t row_bytes[16];
         uint8_t rows[16];
     } shapes = {.palette = 1};
-    for (int i = 0; i < 8; i++)
-        shapes.row_bytes[i] = CACHE_LINE, shapes.rows[i] = i <= 4 ? rows : AMX_ROWS;
+    for (int i = 0; i < 8; i++) {
+        shapes.row_bytes[i] = i == 4 ? input_row_bytes : CACHE_LINE;
+        shapes.rows[i] = i <= 4 ? rows : input_row_bytes / 4;
+    }
     AMX_CONFIGURE(shapes);
 }
 
@@ -95,12 +98,9 @@ static void amx_tasks(const void *argument, struct tasks *tasks) {
     const i64 strip_bytes = STRIP_PANELS * panel_bytes(weight);
     const i64 expert_bytes = job->strips * strip_bytes;
     // A block's last tile may take in rows past its end, whose sums are dropped.
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, job->call->count), TILE_ROWS) + AMX_ROWS;
-    float *copy = scratch(most_rows * job->stride * sizeof(float));
-    if (!copy) {
-        *job->out_of_memory = true;
-        return;
-    }
+    const i64 most_rows = tallest_block(job) + AMX_ROWS;
+    float *copy = job_scratch(job, most_rows * job->stride * sizeof(float));
+    if (!copy) return;
     i64 copied = -1, tiles = 0, height = 0;
     struct block block = {0};
     FOR_TASKS(task, tasks) {
@@ -108,7 +108,7 @@ static void amx_tasks(const void *argument, struct tasks *tasks) {
         if (copied != index) {
             copy_block(job, block = find_block(job, copied = index), copy);
             tiles = CEIL_DIV(block.rows, AMX_ROWS), height = CEIL_DIV(block.rows, tiles);
-            configure_amx(height);
+            configure_amx(height, CACHE_LINE);
         }
         const char *panels = weight->data + block.group * expert_bytes + strip * strip_bytes;
         struct lookahead ahead = {panels + strip_bytes, strip_bytes / STREAMS, tiles};

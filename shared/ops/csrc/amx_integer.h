@@ -12,19 +12,6 @@ enum { MIN_AMX_ROWS = 12 }; // fewer do not pay for the trip of each sum through
 
 typedef int32_t group_sums[AMX_ROWS][STRIP];
 
-static void configure_integer_amx(void) {
-    struct {
-        uint8_t palette, reserved[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {.palette = 1};
-    for (int i = 0; i < 8; i++) {
-        shapes.row_bytes[i] = i == 4 ? GROUP_TERMS : CACHE_LINE;
-        shapes.rows[i] = i <= 4 ? AMX_ROWS : GROUP_TERMS / 4;
-    }
-    AMX_CONFIGURE(shapes);
-}
-
 INLINE void start_group(struct integer_strip strip, i64 group, const char *x) {
     const i64 bytes = strip.groups * GROUP_BYTES;
     const char *codes = strip.codes + group * GROUP_BYTES;
@@ -87,13 +74,10 @@ static void amx_integer_tasks(const void *argument, struct tasks *tasks) {
     const struct linear *call = job->call;
     const i64 groups = CEIL_DIV(call->weight.depth, GROUP_TERMS);
     const i64 row_bytes = groups * input_bytes(NATIVE_DOTS);
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, call->count), TILE_ROWS) + AMX_ROWS;
-    char *inputs = scratch(most_rows * row_bytes);
-    if (!inputs) {
-        *job->out_of_memory = true;
-        return;
-    }
-    configure_integer_amx();
+    const i64 most_rows = tallest_block(job) + AMX_ROWS;
+    char *inputs = job_scratch(job, most_rows * row_bytes);
+    if (!inputs) return;
+    configure_amx(AMX_ROWS, GROUP_TERMS);
     i64 quantized = -1;
     struct block block = {0};
     FOR_TASKS(task, tasks) {

@@ -2,15 +2,6 @@
 // In pairs, a word holds two consecutive terms: numbers of a key, or the values of two tokens.
 #pragma once
 
-// Never where the instructions for pairs are missing, so that no code for them is made there.
-INLINE bool is_paired(enum dtype dtype) {
-#ifdef MULTIPLIES_PAIRS
-    return dtype == BF16_PAIRS;
-#else
-    return (void)dtype, false;
-#endif
-}
-
 // How many of a product's terms lie in one word of a panel.
 INLINE int word_terms(enum dtype dtype) { return 1 + is_paired(dtype); }
 

@@ -25,17 +25,6 @@ INLINE i64 chunk_scratch(const struct linear_job *job, i64 rows) {
 // The first tile is a full one, and the others have at least three rows.
 INLINE int chunk_tile_height(i64 row, i64 rows) { return row ? tile_height(rows - row) : TILE_ROWS; }
 
-// LINE_TERMS terms of a row, or zeros past its end, in the form that is multiplied.
-INLINE vec load_terms(enum dtype dtype, const float *x, i64 term, i64 depth) {
-#ifdef MULTIPLIES_PAIRS
-    if (dtype == BF16_PAIRS)
-        return round_to_pairs(load_some(x + 2 * term, depth - 2 * term, 0),
-                              load_some(x + 2 * term + LANES, depth - 2 * term - LANES, 0));
-#endif
-    (void)dtype;
-    return load_some(x + term, depth - term, 0);
-}
-
 // The copy is [chunks][tiles][lines][rows][LINE_TERMS], which is the order in which it is read.
 static void copy_chunks(const struct linear_job *job, struct block block, float *copy) {
     const enum dtype dtype = stored_as(&job->call->weight);

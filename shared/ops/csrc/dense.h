@@ -11,15 +11,11 @@ static void copy_block(const struct linear_job *job, struct block block, float *
     const i64 depth = call->weight.depth;
     for (i64 i = 0; i < block.rows; i++, copy += job->stride) {
         const float *x = input_at(call, block.first + i);
-#ifdef MULTIPLIES_PAIRS
-        if (stored_as(&call->weight) == BF16_PAIRS) {
-            for (i64 k = 0; k < depth; k += 2 * LANES)
-                store(copy + k / 2, round_to_pairs(load_some(x + k, depth - k, 0),
-                                                   load_some(x + k + LANES, depth - k - LANES, 0)));
-            continue;
-        }
-#endif
-        memcpy(copy, x, depth * sizeof(float));
+        if (is_paired(stored_as(&call->weight)))
+            for (i64 k = 0; 2 * k < depth; k += LANES)
+                store(copy + k, load_terms(BF16_PAIRS, x, k, depth));
+        else
+            memcpy(copy, x, depth * sizeof(float));
     }
 }
 
@@ -34,7 +30,7 @@ INLINE void strip_sums(enum dtype dtype, int rows, struct tile tile, i64 terms, 
             tile.next[p] = next + (first + p) * (bytes / CACHE_LINE) * tile.pace;
         }
         clear_sums(rows, sums);
-        accumulate(dtype, rows, tile, 0, terms, sums);
+        accumulate(dtype, rows, true, tile, 0, terms, sums);
         store_sums(rows, sums, out + first * PANEL, STRIP);
     }
 }
@@ -54,13 +50,10 @@ static void linear_tasks(const void *argument, struct tasks *tasks) {
     const struct linear_job *job = argument;
     const struct weight *weight = &job->call->weight;
     const i64 bytes = panel_bytes(weight), whole = ROUND_UP(panel_count(weight), 4) * bytes;
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, job->call->count), TILE_ROWS);
+    const i64 most_rows = tallest_block(job);
     const i64 copy_floats = most_rows * job->stride;
-    float *copy = scratch((copy_floats + chunk_scratch(job, most_rows)) * sizeof(float));
-    if (!copy) {
-        *job->out_of_memory = true;
-        return;
-    }
+    float *copy = job_scratch(job, (copy_floats + chunk_scratch(job, most_rows)) * sizeof(float));
+    if (!copy) return;
     i64 copied = -1;
     struct block block = {0};
     FOR_TASKS(task, tasks) {

@@ -18,11 +18,8 @@ static void pair_terms(const struct linear *call, const float *x, i64 stride, fl
     const bits first = (bits)(LANE_NUMBERS + (LANE_NUMBERS & -WORD_PAIRS));
     const bits places = first | (first + WORD_PAIRS) << 16;
     float *sums = pairs + stride, lanes[LANES];
-    for (i64 k = 0; k < depth; k += 2 * LANES) {
-        const vec rounded = round_to_pairs(load_some(x + k, depth - k, 0),
-                                           load_some(x + k + LANES, depth - k - LANES, 0));
-        store(pairs + k / 2, permute_halves(rounded, places));
-    }
+    for (i64 k = 0; 2 * k < depth; k += LANES)
+        store(pairs + k, permute_halves(load_terms(BF16_PAIRS, x, k, depth), places));
     if (!call->scaling.zeros) return;
     const vec ones = round_to_pairs(splat(1), splat(1));
     float sum = 0;
@@ -97,12 +94,9 @@ static void int4_tasks(const void *argument, struct tasks *tasks) {
     const struct linear *call = job->call;
     const i64 depth = call->weight.depth, groups = CEIL_DIV(depth, call->scaling.group_terms);
     const i64 stride = job->stride + ROUND_UP(groups, 2 * LANES);
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, call->count), TILE_ROWS);
-    float *pairs = scratch((most_rows * stride + depth) * sizeof(float));
-    if (!pairs) {
-        *job->out_of_memory = true;
-        return;
-    }
+    const i64 most_rows = tallest_block(job);
+    float *pairs = job_scratch(job, (most_rows * stride + depth) * sizeof(float));
+    if (!pairs) return;
     i64 paired = -1;
     struct block block = {0};
     FOR_TASKS(task, tasks) {

@@ -273,11 +273,8 @@ static void integer_tasks(const void *argument, struct tasks *tasks) {
     const enum dots dots = extensions & DOT_EXTENSION ? NATIVE_DOTS : WIDENED_DOTS;
     const i64 groups = CEIL_DIV(call->weight.depth, GROUP_TERMS);
     const i64 row_bytes = groups * input_bytes(dots);
-    char *inputs = scratch(ROUND_UP(MIN(job->most_rows, call->count), TILE_ROWS) * row_bytes);
-    if (!inputs) {
-        *job->out_of_memory = true;
-        return;
-    }
+    char *inputs = job_scratch(job, tallest_block(job) * row_bytes);
+    if (!inputs) return;
     i64 quantized = -1;
     struct block block = {0};
     FOR_TASKS(task, tasks) {

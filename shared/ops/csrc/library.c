@@ -56,6 +56,16 @@ EXPORT backend *splitserve_backend(const char *name) {
     return strcmp(name, "portable") ? NULL : run_portable;
 }
 
+// Whether its bfloat16 KV cache should lie in pairs. Not with AMX: Intel's cores multiply pairs no
+// faster than floats.
+EXPORT bool splitserve_attends_in_pairs(backend *run) {
+#ifdef HAVE_AVX512BF16
+    return run == run_avx512bf16;
+#else
+    return (void)run, false;
+#endif
+}
+
 atomic_uint extensions;
 
 // Each serves only a backend whose registers the system is known to save.

@@ -85,6 +85,17 @@ INLINE const float *input_at(const struct linear *call, i64 place) {
     return row_of(call->x, call->sharing > 1 ? row / call->sharing : row);
 }
 
+// A vector of an input's terms, or zeros past its end, in the form that is multiplied.
+INLINE vec load_terms(enum dtype dtype, const float *x, i64 term, i64 depth) {
+#ifdef MULTIPLIES_PAIRS
+    if (dtype == BF16_PAIRS)
+        return round_to_pairs(load_some(x + 2 * term, depth - 2 * term, 0),
+                              load_some(x + 2 * term + LANES, depth - 2 * term - LANES, 0));
+#endif
+    (void)dtype;
+    return load_some(x + term, depth - term, 0);
+}
+
 // A group of that many rows is cut into blocks of this height, but for the last.
 INLINE i64 block_height(const struct linear_job *job, i64 rows) {
     return ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, job->most_rows)), TILE_ROWS);
@@ -103,6 +114,18 @@ static struct block find_block(const struct linear_job *job, i64 index) {
         }
         index -= blocks, first += rows;
     }
+}
+
+// No block has more rows, even in whole tiles.
+INLINE i64 tallest_block(const struct linear_job *job) {
+    return ROUND_UP(MIN(job->most_rows, job->call->count), TILE_ROWS);
+}
+
+// The calling thread's scratch memory, or NULL, with which the whole job fails.
+INLINE void *job_scratch(const struct linear_job *job, i64 bytes) {
+    void *memory = scratch(bytes);
+    if (!memory) *job->out_of_memory = true;
+    return memory;
 }
 
 // Bias, activation, gate and residual, for sums [rows][STRIP] that give `width` columns.

@@ -153,7 +153,7 @@ INLINE void add_chunk(enum dtype dtype, int rows, struct tile tile, i64 terms, f
         UNROLLED(i, rows)
             UNROLLED(j, TILE_PANELS(rows) * PARTS)
                 sums[i][j] = load(out + i * STRIP + first * PANEL + j * LANES);
-        accumulate(dtype, rows, tile, 0, terms, sums);
+        accumulate(dtype, rows, true, tile, 0, terms, sums);
         store_sums(rows, sums, out + first * PANEL, STRIP);
     }
 }
@@ -204,12 +204,10 @@ static void quantized_tasks(const void *argument, struct tasks *tasks) {
     const struct linear *call = job->call;
     const enum codes kind = call->scaling.kind;
     const i64 depth = ROUND_UP(call->weight.depth, WORD_TERMS), stride = job->stride;
-    const i64 most_rows = ROUND_UP(MIN(job->most_rows, call->count), TILE_ROWS);
-    float *chunk = scratch((CHUNK_TERMS * STRIP + most_rows * (STRIP + stride)) * sizeof(float));
-    if (!chunk) {
-        *job->out_of_memory = true;
-        return;
-    }
+    const i64 most_rows = tallest_block(job);
+    const i64 floats = CHUNK_TERMS * STRIP + most_rows * (STRIP + stride);
+    float *chunk = job_scratch(job, floats * sizeof(float));
+    if (!chunk) return;
     float *sums = chunk + CHUNK_TERMS * STRIP, *copy = sums + most_rows * STRIP;
     i64 copied = -1;
     struct block block = {0};

@@ -18,6 +18,15 @@ struct tile {
 
 typedef vec tile_sums[TILE_ROWS][MAX_TILE_PANELS * PARTS];
 
+// Never where the instructions for pairs are missing, so that no code for them is made there.
+INLINE bool is_paired(enum dtype dtype) {
+#ifdef MULTIPLIES_PAIRS
+    return dtype == BF16_PAIRS;
+#else
+    return (void)dtype, false;
+#endif
+}
+
 // Where column `j` lies in a panel's row. In bfloat16, two vectors share their 32-bit words: a
 // shift gives one and a mask the other.
 INLINE i64 place_of(enum dtype dtype, i64 j) {
@@ -68,16 +77,17 @@ INLINE void advance(enum dtype dtype, int rows, struct tile *tile, i64 terms) {
     UNROLLED(p, TILE_PANELS(rows)) tile->panels[p] += terms * PANEL * size_of(dtype);
 }
 
-// Adds the terms from `first` up to `end`. `dtype` and `rows` must be constants: see SPECIALISE.
-INLINE void accumulate(enum dtype dtype, int rows, struct tile tile, i64 first, i64 end,
-                       tile_sums sums) {
+// Adds the terms from `first` up to `end`, and prefetches only if `fetching`. That, `dtype` and
+// `rows` must be constants: see SPECIALISE.
+INLINE void accumulate(enum dtype dtype, int rows, bool fetching, struct tile tile, i64 first,
+                       i64 end, tile_sums sums) {
     const int terms_per_line = CACHE_LINE / (PANEL * size_of(dtype));
 
     advance(dtype, rows, &tile, first);
     i64 left = end - first;
     for (; left >= UNROLL; left -= UNROLL, advance(dtype, rows, &tile, UNROLL)) {
         UNROLLED(k, UNROLL) {
-            if (k % terms_per_line == 0) {
+            if (fetching && k % terms_per_line == 0) {
                 UNROLLED(p, TILE_PANELS(rows)) {
                     __builtin_prefetch(tile.next[p], 0, 2);
                     tile.next[p] += tile.pace;
