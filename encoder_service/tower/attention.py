@@ -1,11 +1,11 @@
 """Attention within each of several sequences that are packed end to end, in one call."""
 
-import math
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
+from shared.model.elementary import inverse_root
 from shared.model.paging import PAGE_TOKENS
 from shared.ops import AttentionMetadata, KVCache, Ops
 
@@ -18,7 +18,7 @@ class PackedAttention:
     def __init__(
         self, heads: int, head_dim: int, dtype: torch.dtype, ops: Ops, scale: float | None = None
     ) -> None:
-        self._ops, self._scale = ops, scale or 1 / math.sqrt(head_dim)
+        self._ops, self._scale = ops, scale or inverse_root(head_dim)
         self._heads = torch.arange(heads, dtype=torch.int32, device=ops.device)
         dtype = ops.attention_dtype(dtype)
         self._new_cache = partial(ops.new_kv, kv_heads=heads, head_dim=head_dim, dtype=dtype)

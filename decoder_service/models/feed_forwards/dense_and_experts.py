@@ -3,7 +3,6 @@
 hidden += norm(norm(dense(norm(hidden))) + norm(experts(norm(hidden))))
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,6 +19,7 @@ from decoder_service.models.sublayer import (
     Shapes,
     Sublayer,
 )
+from shared.model.elementary import inverse_root
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,7 +47,7 @@ class DenseAndExperts(Sublayer):
         self._spec, self._columns = reader.spec, reader.shard.columns(hidden)
         self._dense, self._experts = DenseMLP(reader), Experts(reader)
         self._norms = list(map(reader.norm, _NORMS))
-        self._router_norm = reader.floats((_ROUTER_NORM, slice(None))) * (1 / math.sqrt(hidden))
+        self._router_norm = reader.floats((_ROUTER_NORM, slice(None))) * inverse_root(hidden)
 
     def tensors(self) -> "Iterator[Tensor]":
         yield from (*self._dense.tensors(), *self._experts.tensors())

@@ -7,7 +7,6 @@
 It keeps no KV. Its state is the convolution's last inputs, and a matrix for each value head.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,6 +23,7 @@ from decoder_service.models.sublayer import (
     Shapes,
     Sublayer,
 )
+from shared.model.elementary import inverse_root
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -116,7 +116,7 @@ class GatedDelta(Sublayer):
         self._decay = reader.floats((_LOG_RATE, heads), (_BIAS, heads)).view(2, -1)
         self._norm = reader.floats((_NORM, slice(None)))  # without the other norms' offset
         # With this weight, an RMS norm leaves a head with a length of 1.
-        self._unit_norm = self._norm.new_full((delta.key_dim,), 1 / math.sqrt(delta.key_dim))
+        self._unit_norm = self._norm.new_full((delta.key_dim,), inverse_root(delta.key_dim))
         self._key_head_of = reader.indices([head // delta.group - keys.start for head in values])
 
     def tensors(self) -> "Iterator[Tensor]":
@@ -149,7 +149,7 @@ class GatedDelta(Sublayer):
         yield partial(ops.causal_conv, qkvz[:, : -share.v_width], self._conv, inputs, runs)
         yield partial(ops.norm, qk, self._unit_norm, qk, _LENGTH_EPS / key_dim)
         rule = partial(ops.delta_rule, qk, v, gates, self._decay, matrices, runs)
-        yield partial(rule, 1 / math.sqrt(key_dim), self._key_head_of)
+        yield partial(rule, inverse_root(key_dim), self._key_head_of)
         yield partial(ops.norm, v, self._norm, own, self._spec.norm_eps)
         yield partial(ops.gate, own, z, "silu")
         yield AllGather(read, self._columns)
