@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from shared.model.activations import BY_CONFIG_NAME
 from shared.model.checkpoint import Checkpoint
 from splitserve.protocol.errors import StartupError
 
@@ -73,6 +74,11 @@ def _flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, msgspec.json.decode(msgspec.json.encode(value))  # tuples as lists
+
+
+def check_projector(config: PreTrainedConfig) -> None:
+    if config.projector_hidden_act not in BY_CONFIG_NAME:
+        refuse("projector_hidden_act", config.projector_hidden_act)
 
 
 def refuse(option: str, value: object) -> NoReturn:

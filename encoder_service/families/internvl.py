@@ -18,7 +18,7 @@ from transformers.models.internvl.modeling_internvl import (
 )
 
 from encoder_service.families.adapter import Adapter, Setup, read_options
-from encoder_service.families.configs import read_config, refuse
+from encoder_service.families.configs import check_projector, read_config, refuse
 from encoder_service.families.pixels import (
     CLIP_MEAN,
     CLIP_STD,
@@ -30,7 +30,6 @@ from encoder_service.families.pixels import (
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
 from encoder_service.media.video import FrameCount, FrameRate, VideoReader
-from shared.model.activations import BY_CONFIG_NAME
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 
@@ -88,8 +87,7 @@ class InternVL(Adapter[Pixels]):
         ):
             if found != implemented:
                 refuse(name, found)
-        if config.projector_hidden_act not in BY_CONFIG_NAME:
-            refuse("projector_hidden_act", config.projector_hidden_act)
+        check_projector(config)
         self._cells, odd = divmod(self._side // patch, 2)  # along a tile's side; a cell is a row
         if odd:
             refuse("vision_config.image_size", vision.image_size)

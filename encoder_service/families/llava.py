@@ -10,7 +10,7 @@ from transformers.models.llava.configuration_llava import LlavaConfig
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from encoder_service.families.adapter import Adapter, NoOptions, Setup
-from encoder_service.families.configs import read_config, refuse
+from encoder_service.families.configs import check_projector, read_config, refuse
 from encoder_service.families.pixels import (
     CLIP_MEAN,
     CLIP_STD,
@@ -21,7 +21,6 @@ from encoder_service.families.pixels import (
     check_aspect,
 )
 from encoder_service.media.picture import Picture, library_versions
-from shared.model.activations import BY_CONFIG_NAME
 from shared.model.layout import Layout, MediaItem
 
 _ROW_TOKEN = "<image>"
@@ -58,8 +57,7 @@ class Llava(Adapter[Pixels]):
         vision, layer = config.vision_config, config.vision_feature_layer
         if vision.model_type != "clip_vision_model":
             refuse("vision_config.model_type", vision.model_type)
-        if config.projector_hidden_act not in BY_CONFIG_NAME:
-            refuse("projector_hidden_act", config.projector_hidden_act)
+        check_projector(config)
         depths = range(vision.num_hidden_layers + 1)
         if not isinstance(layer, int) or not -len(depths) <= layer < len(depths):
             refuse("vision_feature_layer", layer)
