@@ -47,6 +47,7 @@ class _Choice(Struct):
     text: str = ""
     tokens: list[int] = []
     generated: int = 0  # in all its replies; its sequence may be a step's tokens ahead
+    drawn: int = 0  # its sequence's, when the reader was last checked
 
     @classmethod
     def of(cls, sequence: Sequence, options: OutputOptions) -> Self:
@@ -133,7 +134,7 @@ class Generation:
 
         It waits for `flush`, unless it is the first or the last, or has a score or digests.
         """
-        self._check(sample)
+        self._check(sequence, sample)
         choice, token = self._choices[sequence], sample.token
         generated = choice.generated + 1
         may_stop = generated > sequence.sampler.min_tokens
@@ -158,9 +159,14 @@ class Generation:
         if self._choices[sequence].tokens:
             self._queue(self._gained(sequence))
 
-    def _check(self, sample: Sample) -> None:
+    def _check(self, sequence: Sequence, sample: Sample) -> None:
+        """Only a step's first token checks the reader, who gets no turn between the others."""
         if sample.error is not None:
             raise (SplitserveError if sample.fault else InvalidRequestError)(sample.error)
+        if sequence.generated == self._choices[sequence].drawn:
+            return
+        for each, choice in self._choices.items():
+            choice.drawn = each.generated
         if self._unread >= self._max_unread:
             raise OverloadedError(
                 f"The client fell {self._max_unread} tokens behind (--max-unread-tokens); "

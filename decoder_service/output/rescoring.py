@@ -41,7 +41,7 @@ class Rescoring(Generation):
 
     def add_sample(self, sequence: Sequence, sample: Sample) -> bool:
         """The token only marks the end of the scores."""
-        self._check(sample)
+        self._check(sequence, sample)
         options, answer, sheet = self._options, sequence.output[:-1], sequence.sheet
         assert sheet is not None
         first_own = max(sheet.positions.start + sheet.borrowed - sequence.prompt_length, 0)

@@ -69,6 +69,13 @@ def test_a_failure_follows_the_tokens_that_still_waited():
         read(generation)
 
 
+def test_a_reader_is_not_behind_by_the_step_that_is_being_delivered():
+    scored = {"score": Score(-1.0, 1, ()), "max_unread": 4, "a_step": 16}
+    assert len(read(generate("a" * 16, 1, max_tokens=16, **scored))) == 16
+    with pytest.raises(OverloadedError, match="--max-unread-tokens"):
+        generate("a" * 17, 1, **scored)
+
+
 def test_a_reader_is_behind_by_tokens_and_not_by_replies():
     generate("a" * 8, 4, max_unread=8)
     with pytest.raises(OverloadedError, match="--max-unread-tokens"):
