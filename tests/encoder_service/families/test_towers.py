@@ -94,6 +94,8 @@ def test_bfloat16_is_close_to_float32(family):
         ("internvl", "preprocessor_config", {"size": {"height": 56, "width": 56}}, "size"),
         ("gemma4", "processor_config", {"image_processor": {"patch_size": 8}}, "patch_size to 8"),
         ("gemma4", "config", {"vision_config": None}, "vision_config"),
+        ("llava", "config", {"projector_hidden_act": "relu"}, "projector_hidden_act to 'relu'"),
+        ("internvl", "config", {"projector_hidden_act": "relu"}, "projector_hidden_act to 'relu'"),
         ("qwen2_audio", "preprocessor_config", {"dither": 0.1}, "dither"),
         ("qwen2_vl", "config", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("qwen2_vl", "config", {"vision_config": {"depth": "two"}}, "malformed.*depth"),
