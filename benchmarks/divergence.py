@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from decoder_service.models.cache.storage import Caches
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import Chunk, NewSequence, SamplerSpec
-from decoder_service.worker.memory.profile_run import with_pages
+from decoder_service.worker.memory.profile_run import AbsentPeers, with_pages
 from decoder_service.worker.runner import ModelRunner
 from decoder_service.worker.sampling.registry import OptionRegistry
 from shared.device import open_device, resolve
@@ -90,9 +90,7 @@ def our_logits(
     ops, kind = load_ops(device.place), getattr(torch, dtype)
     weights = load_weights(checkpoint.reader(), config.spec, config.shard, kind, ops, quantization)
     caches = Caches(config.cache_layout(), ops, paging.pages_to_keep(len(ids)), kind)
-    runner = ModelRunner(
-        config, device, ops, OptionRegistry(None), weights, caches, lambda *_: None
-    )
+    runner = ModelRunner(config, device, ops, OptionRegistry(None), weights, caches, AbsentPeers())
     runner.open_slots([NewSequence(0, tuple(ids), len(ids), SamplerSpec())])
     logits, fresh = torch.empty(len(ids), config.spec.vocab_size), itertools.count()
     for start in range(0, len(ids), STEP_ROWS):

@@ -3,13 +3,12 @@
 python -m benchmarks.pipeline
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from benchmarks.variants import Settle, variants
+from benchmarks.variants import Settle, Workloads, chosen, print_ratios, variants
 from splitserve.settings import DEFAULT_MODEL
-from splitserve.tools.bench.comparison import compare
 
 FLAGS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -20,22 +19,16 @@ WORKLOADS = "single", "batch", "prefill"
 
 
 def main(
-    workloads: Annotated[list[str] | None, typer.Argument()] = None,
+    workloads: Workloads = None,
     model: str = DEFAULT_MODEL,
     rounds: int = 5,
     settle: Settle = 6,
 ) -> None:
-    if not set(workloads or ()) <= set(WORKLOADS):
-        raise typer.BadParameter(f"choose from {', '.join(WORKLOADS)}")
+    names = chosen(workloads, WORKLOADS)
     with variants(model, FLAGS) as running:
-        servers = [running.server(name, *workloads or WORKLOADS) for name in FLAGS]
+        servers = [running.server(name, *names) for name in FLAGS]
         results = running.measure("pipeline", servers, rounds, settle)
-    if results.failures:
-        raise typer.Exit(1)
-    for row in compare(results):
-        for name, spread in row.spreads.items():
-            ratio = spread.median / row.spreads["default"].median
-            print(f"{row.metric.name}, {name}: {ratio:.2f}x")
+    print_ratios(results)
 
 
 if __name__ == "__main__":

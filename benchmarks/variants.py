@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from rich.console import Console
 from splitserve import Client
 from splitserve.launcher import Launcher
 from splitserve.settings import ServerSettings
+from splitserve.tools.bench.comparison import compare
 from splitserve.tools.bench.endpoint import BenchError
 from splitserve.tools.bench.report import progress_line, report
 from splitserve.tools.bench.results import (
@@ -27,6 +28,13 @@ from splitserve.tools.bench.workloads import WORKLOADS, Workload
 
 Output = Annotated[Path | None, typer.Option(help="Keep the results under this folder.")]
 Settle = Annotated[float, typer.Option(help="The most seconds to wait for a quiet machine.")]
+Workloads = Annotated[list[str] | None, typer.Argument(help="Those to run; default: all.")]
+
+
+def chosen(asked: Workloads, known: Collection[str]) -> Collection[str]:
+    if not set(asked or ()) <= set(known):
+        raise typer.BadParameter(f"choose from {', '.join(known)}")
+    return asked or known
 
 
 def settings_for(model: str, **flags: Any) -> ServerSettings:
@@ -76,6 +84,16 @@ class Variants:
                 raise SystemExit(str(error)) from None
         Console(width=200).print(report(results))
         return results
+
+
+def print_ratios(results: Results) -> None:
+    """Each server's medians, as multiples of the first one's. If a request failed, it exits."""
+    if results.failures:
+        raise typer.Exit(1)
+    for row in compare(results):
+        for name, spread in row.spreads.items():
+            ratio = spread.median / row.spreads[results.servers[0]].median
+            print(f"{row.metric.name}, {name}: {ratio:.2f}x")
 
 
 def _show_progress(event: Measurement | Failure) -> None:

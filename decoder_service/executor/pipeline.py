@@ -5,15 +5,14 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from itertools import groupby
-from operator import attrgetter
 
 from msgspec import structs
 
 from decoder_service.executor.executor import Executor, OnReport
 from decoder_service.executor.inbox import Inbox, PipelineError
+from decoder_service.executor.results import merge_results
 from decoder_service.models.served import ServedModel
-from decoder_service.plan import Plan, Sample, StepResult, TokenOptions
+from decoder_service.plan import Plan, StepResult, TokenOptions
 from decoder_service.worker.messages import (
     Acknowledged,
     Done,
@@ -120,7 +119,7 @@ class Pipeline:
         reports = await self._inbox.collect(self._inbox.steps, self._step_timeout_s, overdue)
         self._in_flight -= 1
         results = [report.result for report in reports if isinstance(report, Done)]
-        return _merged(results)
+        return merge_results(results)
 
     async def failure(self) -> PipelineError:
         """Wait until a rank is lost, whether or not a step is in flight."""
@@ -253,24 +252,6 @@ class Pipeline:
             return str(error)
         folder = self._checkpoint.origin
         return f"The checkpoint in '{folder}' has changed; restore it, or restart the server."
-
-
-def _merged(results: list[StepResult]) -> StepResult:
-    """The last rank's, with every rank's timings and errors.
-
-    A rank that gave up on a grammar went on with another token than its peers. The others judge
-    no drafts, so such an error is at a chunk's first sample, and takes the place of them all.
-    """
-    *others, result = results
-    if errors := {s.slot: s for other in others for s in other.samples if s.error}:
-        samples: list[Sample] = []
-        for slot, own in groupby(result.samples, attrgetter("slot")):
-            samples += [errors[slot]] if slot in errors else own
-        result = structs.replace(result, samples=tuple(samples))
-    if result.timings:
-        timings = tuple(timing for each in results for timing in each.timings)
-        result = structs.replace(result, timings=timings)
-    return result
 
 
 def _refusal(answers: list[Acknowledged]) -> str | None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from shared.model.quantization.matrix import Matrix
-    from shared.ops import AttentionMetadata, Ops, Routing
+    from shared.ops import AttentionMetadata, KVCache, Ops, Routing
     from shared.ops.states import StateMetadata
 
 Shapes = dict[str, tuple[int, ...]]
@@ -30,7 +30,15 @@ class AllGather(NamedTuple):
     split: Split
 
 
-Call = Callable[[], object] | AllGather
+class GatherRows(NamedTuple):
+    """Each context rank has computed its `own` rows, and now needs the others' in `parts`."""
+
+    parts: "Tensor"  # [context ranks, rows, width]
+    own: "Tensor"
+
+
+Call = Callable[[], object] | AllGather | GatherRows
+GatherKV = Callable[["Tensor", "KVCache", "Tensor"], Iterator[Call]]  # `KVGather.calls`
 
 
 class BufferShape(NamedTuple):
@@ -82,6 +90,7 @@ class ForwardBatch:
     angles: "list[tuple[Tensor, Tensor]]"  # cosines and sines, for each of the model's ropes
     buffers: "Mapping[str, Tensor]"  # all layers share them
     routing: "Routing | None"  # and this, if the model has experts
+    gather_kv: "GatherKV | None"  # if context ranks have divided the step
 
 
 class Sublayer(ABC):

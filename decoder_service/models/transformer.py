@@ -1,18 +1,21 @@
 """The transformer: one stage's layers, over the closed set of operations, on fixed buffers.
 
-A rank computes its own columns of every product from whole inputs, and `gather` fills in the
-other ranks' columns. Nothing is summed across ranks, so their number cannot change a bit.
+A tensor rank computes its own columns of every product from whole inputs, and gathers the others'.
+A context rank computes its own rows, and gathers the keys and values of the others'. Nothing is
+summed across ranks, so their number cannot change a bit.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from decoder_service.models.cache.storage import Caches
-from decoder_service.models.program import Capture, Gather, Program, compile_program
+from decoder_service.models.kv_gather import KVGather
+from decoder_service.models.program import Capture, Peers, Program, compile_program
 from decoder_service.models.rotary import Rotary
 from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec
@@ -34,12 +37,14 @@ class ModelInputs:
     rotary_positions: Tensor  # [axes, rows]
     state_offsets: Tensor  # [entries, the pieces of all recurrent layers]
     states: StateMetadata | None
+    shares: Tensor | None  # [context ranks, slots and positions, rows], if there are several
 
 
 class Transformer:
     """`hidden` comes from `embed` or from the stage before, and `forward` updates it.
 
     A *deep* step has rows with `features`, which are added after the first layers of the model.
+    In a *divided* step, the first rows are this context rank's share, and `shares` has the others'.
     """
 
     def __init__(
@@ -51,11 +56,14 @@ class Transformer:
         inputs: ModelInputs,
         logit_rows: int,
         ops: Ops,
-        gather: Gather,
+        peers: Peers,
     ) -> None:
         self._spec, self._shard, self._weights = spec, shard, weights
         self._caches = caches.of_layers(inputs.state_offsets)
-        self._inputs, self._ops, self._gather = inputs, ops, gather
+        self._inputs, self._ops, self._peers = inputs, ops, peers
+        self._kv_gather = None
+        if inputs.shares is not None:
+            self._kv_gather = KVGather(shard, caches, inputs.shares, ops)
         max_rows = len(inputs.metadata.slots)
         self._rotary = Rotary(spec, ops, max_rows)
         # Rounded to the dtype, as it was in training.
@@ -82,16 +90,16 @@ class Transformer:
         self._picked = buffer(spec.hidden_size, height=logit_rows)
         self._logits = buffer(spec.vocab_size, height=logit_rows)
         self._program = functools.lru_cache(_CAPTURES)(self._compile)
-        self._graphs: dict[int, Program] = {}  # of all layers, by the number of rows
+        self._graphs: dict[tuple[int, bool], Program] = {}  # of all layers, by rows and `divided`
 
     def close(self) -> None:
         """Its programs refer to it, so without this its memory would outlast its last user."""
         del self._program, self._graphs
 
     def capture_graphs(self, counts: Iterable[int], capture: Capture) -> None:
-        for count in counts:
-            calls = self._layer_calls(count, 0, len(self._weights.layers))
-            self._graphs[count] = compile_program(calls, capture, self._gather)
+        for count, divided in product(counts, (False, True) if self._kv_gather else (False,)):
+            calls = self._layer_calls(count, divided, 0, len(self._weights.layers))
+            self._graphs[count, divided] = compile_program(calls, capture, self._peers)
 
     def embed(self, count: int, deep: bool) -> None:
         """Start the first rows of `hidden` from their tokens, with no features."""
@@ -108,18 +116,18 @@ class Transformer:
         """What it hands to the next."""
         return self._activations(count, deep, self._weights.layers[-1].index + 1)
 
-    def forward(self, count: int, deep: bool) -> None:
+    def forward(self, count: int, deep: bool, divided: bool = False) -> None:
         """Run the first `count` rows through this stage's layers, and fill their caches."""
-        if not deep and (graph := self._graphs.get(count)):
+        if not deep and (graph := self._graphs.get((count, divided))):
             graph()
             return
         layers, done = self._weights.layers, 0
         while deep and done < len(layers) and layers[done].index in self.features:
-            self._program(self._layer_calls, count, done, done + 1)()
+            self._program(self._layer_calls, count, divided, done, done + 1)()
             self.hidden[:count].add_(self.features[layers[done].index][:count])
             done += 1
         if done < len(layers):
-            self._program(self._layer_calls, count, done, len(layers))()
+            self._program(self._layer_calls, count, divided, done, len(layers))()
 
     def logits(self, rows: Tensor) -> Tensor:
         """[len(rows), vocabulary] for up to `logit_rows` rows of `hidden`, until the next call."""
@@ -136,7 +144,7 @@ class Transformer:
         return tensors
 
     def _compile(self, calls: Callable[..., Iterator[Call]], *arguments: int) -> Program:
-        return compile_program(calls(*arguments), self._ops.capture, self._gather)
+        return compile_program(calls(*arguments), self._ops.capture, self._peers)
 
     def _metadata(self, count: int, table: int = 0) -> AttentionMetadata:
         rows, page_table = self._inputs.metadata, self._inputs.page_tables[table]
@@ -151,14 +159,17 @@ class Transformer:
         yield functools.partial(self._ops.embed, table, self._inputs.tokens, rows, own, scale)
         yield AllGather(hidden, self._hidden_columns)
 
-    def _layer_calls(self, count: int, start: int, stop: int) -> Iterator[Call]:
+    def _layer_calls(self, count: int, divided: bool, start: int, stop: int) -> Iterator[Call]:
         angles, routing = self._rotary.angles(count), self._routing and self._routing.first(count)
         states = self._inputs.states and self._inputs.states.first(count)
         tables = [self._metadata(count, table) for table in range(len(self._inputs.page_tables))]
+        gather_kv = self._kv_gather.calls if divided and self._kv_gather else None
 
         def batch(shapes: dict[str, BufferShape], table: int = 0) -> ForwardBatch:
             buffers = {name: self._buffers[name][:count, : s.width] for name, s in shapes.items()}
-            return ForwardBatch(self._ops, tables[table], states, angles, buffers, routing)
+            return ForwardBatch(
+                self._ops, tables[table], states, angles, buffers, routing, gather_kv
+            )
 
         hidden, per_layer = self.hidden[:count], self._weights.per_layer
         if not start:

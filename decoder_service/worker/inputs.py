@@ -9,6 +9,7 @@ from torch import Tensor
 
 from decoder_service.models.transformer import ModelInputs
 from decoder_service.plan import Chunk, NewSequence
+from decoder_service.worker.division import Division
 from decoder_service.worker.messages import RankConfig
 from decoder_service.worker.sequence import ROTARY_AXES, SequenceState
 from decoder_service.worker.states import StateInputs
@@ -47,6 +48,11 @@ class InputBatch:
         self._host[_SLOTS] = -1
         self._vectors = device.upload(self._host, table(*self._host.shape))
         self._states = StateInputs(layout, slots, self.max_rows, device) if layout.state else None
+        shares = None
+        if (ranks := shard.context_ranks) > 1:
+            self._shares = np.zeros((ranks, _POSITIONS + 1, self.max_rows // ranks), np.int32)
+            self._shares[:, _SLOTS] = -1
+            shares = device.upload(self._shares, table(*self._shares.shape))
         self.tensors = ModelInputs(
             tokens,
             page_tables,
@@ -54,6 +60,7 @@ class InputBatch:
             self._vectors[_AXES:] if self._has_axes else self._vectors[_POSITIONS, None],
             self._states.offsets if self._states else table(0, 0),
             self._states.metadata if self._states else None,
+            shares,
         )
 
     def open(self, new: NewSequence) -> SequenceState:
@@ -98,25 +105,25 @@ class InputBatch:
         self.put_seen_tokens(behind)
         return gained
 
-    def place(self, chunks: tuple[Chunk, ...], padded: int) -> None:
-        """Lay the chunks' rows end to end, and fill up to `padded` rows with padding."""
+    def place(
+        self, chunks: tuple[Chunk, ...], padded: int, division: Division | None = None
+    ) -> None:
+        """Lay this rank's rows of the chunks end to end, and pad them to `padded` rows."""
         if padded > self.max_rows:
             raise ValueError(f"A step has more rows than the {self.max_rows} that fit.")
         self._extend_tables(chunks)
         if drafted := [chunk for chunk in chunks if chunk.drafts]:
             self._place_drafts(drafted)
-        slots, starts, counts = np.array([(c.slot, c.start, c.count) for c in chunks]).T
-        firsts, host = counts.cumsum() - counts, self._host
-        count = firsts[-1] + counts[-1]
-        host[_SLOTS, :count] = slots.repeat(counts)
-        host[_POSITIONS:, :count] = (starts - firsts).repeat(counts) + np.arange(count)
-        host[:, count:padded] = 0
-        host[_SLOTS, count:padded] = -1
-        if self._has_spans or self._has_axes:
-            for chunk, first in zip(chunks, firsts.tolist(), strict=True):
-                _place_media(
-                    host[:, first : first + chunk.count], chunk, self.sequences[chunk.slot]
-                )
+        if division is not None:
+            for vectors, share in zip(self._shares, division.shares, strict=True):
+                _lay_out(vectors, share)
+            self._device.upload(self._shares, self.tensors.shares)
+            chunks = division.chunks_of(self._shard.context_rank)
+        host, first = self._host, 0
+        slots, starts, counts = _lay_out(host[:, :padded], chunks)
+        for chunk in chunks if self._has_spans or self._has_axes else ():
+            _place_media(host[:, first : first + chunk.count], chunk, self.sequences[chunk.slot])
+            first += chunk.count
         self._device.upload(host, self._vectors)
         if self._states:
             self._states.place(slots, starts, counts)
@@ -135,6 +142,9 @@ class InputBatch:
                 raise ValueError(f"{chunk} reaches past its slot's pages.")
             if end - len(chunk.drafts) > sequence.length and self._shard.first:
                 raise ValueError(f"{chunk} reaches past the tokens that have been sampled.")
+            for first, stop in sequence.spans if chunk.start < sequence.prompt_length else ():
+                if first < chunk.start < stop or first < end < stop:
+                    raise ValueError(f"{chunk} cuts the span from {first} to {stop}.")
         if pages:
             values = self._device.upload(np.fromiter(pages.values(), np.int32))
             self._scatter(self.tensors.page_tables, list(pages), values)
@@ -174,6 +184,18 @@ class InputBatch:
         table.view(-1).index_copy_(0, self._device.upload(flat), values)
 
 
+def _lay_out(vectors: NDArray[np.int32], chunks: tuple[Chunk, ...]) -> NDArray[np.int64]:
+    """Fill in slots and positions, and then padding. Returns each chunk's slot, start and count."""
+    slots, starts, counts = fields = np.array([(c.slot, c.start, c.count) for c in chunks]).T
+    ends = counts.cumsum()
+    count = ends[-1]
+    vectors[_SLOTS, :count] = slots.repeat(counts)
+    vectors[_POSITIONS:, :count] = (starts + counts - ends).repeat(counts) + np.arange(count)
+    vectors[:, count:] = 0
+    vectors[_SLOTS, count:] = -1
+    return fields
+
+
 def _place_media(rows: NDArray[np.int32], chunk: Chunk, sequence: SequenceState) -> None:
     """Spans that attend both ways, and rotary positions on three axes."""
     first, stop = chunk.start, chunk.start + chunk.count
@@ -185,6 +207,4 @@ def _place_media(rows: NDArray[np.int32], chunk: Chunk, sequence: SequenceState)
         rows[_AXES:, : len(given)] = given.T
     for start, end in sequence.spans:
         if start < stop and end > first:
-            if start < first or end > stop:
-                raise ValueError(f"{chunk} cuts the span from {start} to {end}.")
-            rows[_LAST_VISIBLE, start - first : end - first] = end - 1
+            rows[_LAST_VISIBLE, max(start - first, 0) : end - first] = end - 1

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from msgspec import structs
 
 from decoder_service.plan import Plan
 from decoder_service.tokenizer.grammar import GrammarTokenizer
@@ -61,7 +62,7 @@ class Rank:
         tokenizer = GrammarTokenizer(Path(config.folder), spec.vocab_size, config.eos_tokens)
         self.options = OptionRegistry(tokenizer if shard.last else None)
         new_runner = partial(ModelRunner, config, device, self._ops, self.options)
-        self._memory = ModelMemory(config, device, self._ops, new_runner, self._transport.gather)
+        self._memory = ModelMemory(config, device, self._ops, new_runner, self._transport)
 
         with ExitStack() as stack:
             stack.callback(device.close)
@@ -165,18 +166,21 @@ class Rank:
             runner.accept_drafts(plan.chunks)
             if shard.first:
                 self._exchange.complete(plan, runner.inputs)
-            count, padded = runner.place(plan.chunks)
+            division, own = runner.divide(plan.chunks), plan
+            if division is not None:
+                own = structs.replace(plan, chunks=division.chunks_of(shard.context_rank))
+            count, padded = runner.place(plan.chunks, division)
             if shard.first:
                 model.embed(padded, deep)
-                self._loader.insert(plan.chunks, model.hidden, *model.features.values())
+                self._loader.insert(own.chunks, model.hidden, *model.features.values())
             else:
                 self._transport.receive(model.incoming(count, deep))
         with cores.working(), step.timing("compute"):
             with named("layers"):
-                model.forward(padded, deep)
+                model.forward(padded, deep, divided=division is not None)
             if runner.sampler is not None:
                 with named("sample"):
-                    step.pending = runner.sampler.launch(plan, model.logits, collect)
+                    step.pending = runner.sampler.launch(own, model.logits, collect)
         with named("send"):
             if step.pending is not None:
                 self._exchange.send(plan, step.pending.tokens)

@@ -40,6 +40,7 @@ TINY_RUNS = {
     "scheduling": ("--running 4 --steps 10", r"99th percentile \d"),
     # Seeded weights copy nothing, and it must say so.
     "speculation": (f"{_TEXT} --settle 0 --tokens 4", r"(?s)did not copy.*prose, batch: [\d.]+x"),
+    "splits": (f"prefill {_TEXT} --settle 0 --tokens 200", r"prefill, --pcp 2: [\d.]+x"),
     "targets": ("{results}", r"peers, single: 1.3x fast, target at least 1.25: met"),
     "updates": (_TEXT, r"ratio: \d"),
 }

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+from unittest import mock
 
 import numpy as np
 from msgspec.structs import replace
 
-from splitserve import StructuredOutputs, join_replies
+from decoder_service.executor import pipeline
+from splitserve import Request, Sampling, StructuredOutputs, join_replies
 from tests.support.engines import answer, bits, chat, running_engine
 from tests.support.pictures import picture
 from tests.support.telemetry import Scrape
@@ -17,7 +19,7 @@ RESCORED = (0, 1, 3, 6, 17)  # with no picture, one and two
 CALLING = (2, 4)  # short, with no picture
 WITH_LOGPROBS = ("logprobs", "logprobs and penalty")
 ANSWER_TOKENS = 10
-CONTEXT = 256
+CONTEXT, LONG_CONTEXT = 256, 640
 WORDS = "the a cat dog river stone green red runs sleeps over under why and tell me of".split()  # noqa: SIM905
 SHARED_OPENING = "Answer in plain words, and say only what you know to be true. "
 
@@ -25,6 +27,7 @@ SCARCE = {"kv_cache_tokens": CONTEXT}  # room for one context, so a crowd must p
 ROOMY = {"kv_cache_tokens": 1 << 16}
 INPROC, PROCESS = {"executor": "inproc"}, {"executor": "process"}
 DRAFTS, NO_DRAFTS = {"speculate": 15}, {"speculate": 0}
+LONG = {"max_model_len": LONG_CONTEXT}  # the crowd then has the `long_prompts` too
 ALONE = {**ROOMY, **INPROC, **NO_DRAFTS, "async_scheduling": False, "prefix_cache": False}
 
 CONFIGURATIONS = [
@@ -44,6 +47,10 @@ CONFIGURATIONS = [
     {**ROOMY, **DRAFTS, "tp": 2},
     {**ROOMY, **NO_DRAFTS, "tp": 4},
     {**SCARCE, **DRAFTS, "pp": 2, "tp": 2},
+    {**SCARCE, **DRAFTS, **LONG, "pcp": 2},
+    {**ROOMY, **NO_DRAFTS, **LONG, "pcp": 3, "max_num_batched_tokens": 101},
+    {**ROOMY, **DRAFTS, **LONG, "pcp": 2, "tp": 2, "async_scheduling": False},
+    {**SCARCE, **DRAFTS, **LONG, "pcp": 2, "pp": 2},
     {**SCARCE, **INPROC, **DRAFTS, "prefix_cache": False},
     {**ROOMY, **INPROC, **DRAFTS, "prefix_cache": False, "max_num_batched_tokens": 2048},
     {**ROOMY, **INPROC, **DRAFTS, "max_num_batched_tokens": 7},
@@ -68,6 +75,16 @@ def prompts(detail, media=picture, opening=SHARED_OPENING):
             parts = [opening * (index % 2) + text]
         request = chat(*parts, detail=detail, max_tokens=ANSWER_TOKENS)
         yield replace(request, return_digests=True)
+
+
+def long_prompts():
+    """They cross splits of attention, at 256 and 512, and no count of ranks divides them."""
+    rng = random.Random(0)
+    opening = rng.choices(range(100, 400), k=100)
+    for length, scores in (263, 1), (331, None), (521, None), (599, 0):
+        tokens = *opening, *rng.choices(range(100, 400), k=length - len(opening))
+        sampling = Sampling(temperature=0.0, max_tokens=ANSWER_TOKENS, prompt_logprobs=scores)
+        yield Request(prompt_token_ids=tokens, sampling=sampling, return_digests=True)
 
 
 def variants(request, greedy, seed):
@@ -160,6 +177,13 @@ def all_bits(answers):
     return [list(map(bits, choices)) for choices in answers]
 
 
+def most_shares(steps):
+    """Into how many shares ranks have divided a step, as the prompt rows that each scored show."""
+    return max(
+        len({scores for result in results if (scores := result.prompt_scores)}) for results in steps
+    )
+
+
 class Matrix:
     """Holds each request's answer when it had an engine to itself."""
 
@@ -172,7 +196,7 @@ class Matrix:
 
     async def _answer_alone(self, requests, markers):
         one_slot = {"max_num_seqs": 1}  # so that not even choices share a prefill
-        async with running_engine(self.model, **self.settings | ALONE | one_slot) as engine:
+        async with running_engine(self.model, **self._with(ALONE | LONG | one_slot)) as engine:
             for index, request in enumerate(requests):
                 greedy = await answer(engine, request)
                 for name, variant in variants(request, greedy, seed=index).items():
@@ -184,24 +208,33 @@ class Matrix:
                     answers = [self.alone[index, name] for name in WITH_LOGPROBS]
                     again = rescoring(self.requests[index, "logprobs"], answers)
                     self._keep((index, "rescoring"), again, await _choices(engine, again))
+            for index, request in enumerate(long_prompts()):
+                self._keep((index, "long"), request, await _choices(engine, request))
             for name, group in repetitive().items():
                 self.repeated[name], _ = await answers_and_drafts(engine, group)
+
+    def _with(self, configuration):
+        context = max(self.settings["max_model_len"], configuration.get("max_model_len", 0))
+        return self.settings | configuration | {"max_model_len": context}
 
     def _keep(self, key, request, choices):
         self.requests[key], self.alone[key], self.choices[key] = request, choices[0], choices
 
     def check(self, configuration):
-        asyncio.run(self._check(configuration))
+        with mock.patch.object(pipeline, "merge_results", wraps=pipeline.merge_results) as merge:
+            asyncio.run(self._check(configuration))
+        assert most_shares(call.args[0] for call in merge.mock_calls) == configuration.get("pcp", 1)
 
     async def _check(self, configuration):
         scarce = configuration["kv_cache_tokens"] == CONTEXT
+        context = self._with(configuration)["max_model_len"]
         if scarce:
-            configuration = configuration | {"kv_cache_tokens": self.settings["max_model_len"]}
-        keys = list(self.requests)
+            configuration = configuration | {"kv_cache_tokens": context}
+        keys = [key for key in self.requests if key[1] != "long" or context >= LONG_CONTEXT]
         random.Random(name_of(configuration)).shuffle(keys)
         # Two waves, so that the second finds the first one's prefixes.
         waves = keys[: len(keys) // 2], keys[len(keys) // 2 :]
-        async with running_engine(self.model, **self.settings | configuration) as engine:
+        async with running_engine(self.model, **self._with(configuration)) as engine:
             crowd = []
             for wave in waves:
                 crowd += await asyncio.gather(*(_choices(engine, self.requests[k]) for k in wave))

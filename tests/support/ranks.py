@@ -11,6 +11,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from decoder_service.executor.results import merge_results
 from decoder_service.models import describe_model
 from decoder_service.models.shard import plan_shards
 from decoder_service.plan import Chunk, EmbeddingLoad, EmbeddingRows, NewSequence, Plan, SamplerSpec
@@ -113,7 +114,7 @@ class Ranks:
         return reports
 
     def result(self):
-        return self.collect()[-1].result
+        return merge_results([report.result for report in self.collect()])
 
 
 @contextmanager

@@ -112,6 +112,9 @@ class Attention(Sublayer):
             yield partial(ops.norm, source, weight, heads, spec.norm_eps)
         if spec.kv_layer is None:
             yield partial(ops.rope_kv, q, k, v, cos, sin, cache, rows)
+            if batch.gather_kv:
+                kv = qkv[:, q.shape[1] : sum(self._widths[:3])]
+                yield from batch.gather_kv(kv, cache, rows.page_table)
         else:
             yield partial(ops.rope, q, cos, sin, spec.head_dim)
         yield partial(ops.attention, q, cache, rows, own, scale, self._kv_head_of, self._window)

@@ -105,7 +105,7 @@ class Transport:
     def gather_rows(self, parts: Tensor, own: Tensor) -> None:
         """Fill `parts` [context ranks, rows, width] with each context rank's `own`."""
         assert self._rows is not None
-        self._rows.all_gather(list(parts), own)
+        self._rows.all_gather(list(parts), own.contiguous())
 
     def _warm_up(self, place: torch.device) -> None:
         """NCCL creates a communicator at its first use, so use each as a step would."""

@@ -13,7 +13,7 @@ from decoder_service.models.shard import Shard
 from decoder_service.models.spec import ModelSpec, PerLayerSpec
 from decoder_service.models.weights import load_weights
 from decoder_service.plan import Chunk, NewSequence, SamplerSpec
-from decoder_service.worker.memory.profile_run import with_pages
+from decoder_service.worker.memory.profile_run import AbsentPeers, with_pages
 from decoder_service.worker.messages import RankConfig, RankSettings
 from decoder_service.worker.runner import ModelRunner
 from decoder_service.worker.sampling.registry import OptionRegistry
@@ -80,7 +80,7 @@ class GraphTrial(Trial, frozen=True):
             paging = config.paging()
             pages = len(prompts) * paging.pages_to_keep(_CONTEXT)
             caches = Caches(config.cache_layout(), ops, pages, weights.dtype)
-            runner = ModelRunner(config, device, ops, options, weights, caches, lambda *_: None)
+            runner = ModelRunner(config, device, ops, options, weights, caches, AbsentPeers())
             runner.capture_graphs()
             runner.open_slots(
                 NewSequence(slot, tuple(prompt), _CONTEXT, SamplerSpec())

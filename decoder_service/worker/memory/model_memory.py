@@ -9,7 +9,7 @@ import torch
 from msgspec import structs
 
 from decoder_service.models.cache.storage import Caches
-from decoder_service.models.program import Gather
+from decoder_service.models.program import Peers
 from decoder_service.models.spec import ModelSpec
 from decoder_service.models.weights import Weights, load_weights, overwrite_weights
 from decoder_service.worker.memory import budget
@@ -33,10 +33,10 @@ class ModelMemory:
     """It starts empty. `initialize` sizes the cache, and wakes it for the first time."""
 
     def __init__(
-        self, config: RankConfig, device: Device, ops: Ops, new_runner: NewRunner, gather: Gather
+        self, config: RankConfig, device: Device, ops: Ops, new_runner: NewRunner, peers: Peers
     ) -> None:
         self._config, self._device, self._ops = config, device, ops
-        self._new_runner, self._gather = new_runner, gather
+        self._new_runner, self._peers = new_runner, peers
         self._graphs = False  # until the device has proved them
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._weights: Weights | None = None
@@ -130,7 +130,7 @@ class ModelMemory:
             self._caches = Caches(layout, ops, max(1, self.kv_pages), self._dtype)
         if wanted == MemoryState() and self.runner is None:
             assert self._weights is not None and self._caches is not None
-            self.runner = self._new_runner(self._weights, self._caches, self._gather)
+            self.runner = self._new_runner(self._weights, self._caches, self._peers)
             if self._graphs:
                 self.runner.capture_graphs()
 

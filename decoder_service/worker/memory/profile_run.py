@@ -11,7 +11,7 @@ from msgspec import structs
 from torch import Tensor
 
 from decoder_service.models.cache.storage import Caches
-from decoder_service.models.program import Gather
+from decoder_service.models.program import Peers
 from decoder_service.models.shard import Split
 from decoder_service.models.weights import Weights
 from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec, SlidingPages
@@ -20,9 +20,19 @@ from decoder_service.worker.runner import ModelRunner
 from shared.model.paging import PAGE_TOKENS, Paging, pages_for
 from shared.ops import Ops
 
-NewRunner = Callable[[Weights, Caches, Gather], ModelRunner]
+NewRunner = Callable[[Weights, Caches, Peers], ModelRunner]
 
 _EVERY_OPERATION = SamplerSpec(temperature=1, top_p=0.5, presence_penalty=1, logprobs=1)
+
+
+class AbsentPeers:
+    """Takes the memory of real gathers. The other ranks may be waiting for the device's lock."""
+
+    def gather(self, matrix: Tensor, split: Split) -> None:
+        matrix.copy_(matrix.new_zeros(3, *matrix.shape)[0])
+
+    def gather_rows(self, parts: Tensor, own: Tensor) -> None:
+        parts.copy_(parts.new_zeros(3, *parts.shape)[0])
 
 
 def profile_run(
@@ -36,7 +46,7 @@ def profile_run(
         kinds = [(spec.mixers[index], spec.feed_forwards[index], shape) for index, shape in shapes]
         firsts = sorted(map(kinds.index, set(kinds)))
         weights = dataclasses.replace(weights, layers=tuple(weights.layers[i] for i in firsts))
-    runner = new_runner(weights, caches, _gather)
+    runner = new_runner(weights, caches, AbsentPeers())
     if graphs:
         runner.capture_graphs()
 
@@ -49,6 +59,8 @@ def profile_run(
         runner.model.embed(count, deep=True)
     for rows in 1, count:  # few rows take other kernels
         runner.model.forward(rows, deep=True)
+    if shard.context_ranks > 1:
+        runner.model.forward(count, deep=True, divided=True)
     if runner.sampler is not None:
         runner.sampler.launch(plan, runner.model.logits, collect=lambda: None)
     return runner
@@ -81,8 +93,3 @@ def _largest_plan(config: RankConfig, rows: int, drafts: int) -> Plan:
     size, spare = min(PAGE_TOKENS, lengths[0]), rows - slots - drafts
     chunks += (Chunk(0, 0, min(size, left), False) for left in range(spare, 0, -size))
     return Plan(0, opens=opens, chunks=tuple(chunks))
-
-
-def _gather(matrix: Tensor, split: Split) -> None:
-    """Takes the memory of a real gather. The other ranks may be waiting for the device's lock."""
-    matrix.copy_(matrix.new_zeros(3, *matrix.shape)[0])

@@ -115,8 +115,8 @@ async def batch(turn: Turn) -> list[Figure]:
     return [await _rate_past_the_end("batch", turn.endpoint, prompts)]
 
 
-async def prefill(turn: Turn) -> list[Figure]:
-    prompt = turn.inputs("prefill").text(PREFILL_TOKENS - turn.template_tokens)
+async def prefill(turn: Turn, tokens: int = PREFILL_TOKENS) -> list[Figure]:
+    prompt = turn.inputs("prefill").text(tokens - turn.template_tokens)
     reply = await turn.endpoint.complete(prompt, 1)
     return [Figure("prefill", reply.usage.prompt_tokens / reply.first_token_s, reply.usage)]
 

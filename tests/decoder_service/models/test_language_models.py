@@ -73,6 +73,10 @@ def test_it_agrees_with_transformers_and_no_placement_changes_a_bit(name):
         placement = {"pp": spec.layers if spec.deep_layers else RECIPES[name].most_stages, "tp": 2}
         with ranks(seeded_checkpoint(name, resaved=True), segment=region.name, **placement) as many:
             _, spread = generate(many, [Job(job.tokens[:9], 2), job], chunk_size=16)
+        if not spec.delta:
+            placement = {"pp": min(2, RECIPES[name].most_stages), "pcp": 2}
+            with ranks(folder, segment=region.name, **placement) as many:
+                assert generate(many, [Job(job.tokens[:9], 2), job])[1] == answer
     assert spread == answer
 
     scores = answer.prompt_scores + [score for _, score, _, _ in answer.samples]

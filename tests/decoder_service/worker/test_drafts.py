@@ -101,12 +101,13 @@ def test_control_accepted_drafts_that_are_not_counted_change_the_bits(tiny, expe
 
 
 @pytest.mark.parametrize("late_rank", [0, 1])
-def test_tensor_ranks_agree_when_one_has_no_time_for_drafts(tiny, expected, monkeypatch, late_rank):
+@pytest.mark.parametrize("flag", ["tp", "pcp"])
+def test_ranks_agree_when_one_has_no_time_for_drafts(tiny, expected, monkeypatch, flag, late_rank):
     def has_time(_):
         return not threading.current_thread().name.endswith(str(late_rank))
 
     monkeypatch.setattr(MaskBudget, "has_time_for_drafts", has_time)
-    with ranks(tiny, tp=2) as running:
+    with ranks(tiny, **{flag: 2}) as running:
         answers = generate(running, with_guesses(JOBS, expected))
     assert answers == expected
     assert any(accepted for _, accepted in answers[-3].checks) == (late_rank == 0)

@@ -1,4 +1,6 @@
+import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +106,32 @@ def test_every_first_stage_rank_loads_and_rows_stand_in_for_their_tokens(tiny, m
         [sample] = running.result().samples
     assert sample.digests == text.samples[0][2] != blank.samples[0][2]
     assert len(readers) == len(set(readers)) == 2
+
+
+def test_ranks_at_every_tensor_and_context_index_load_and_none_writes(tiny, monkeypatch):
+    readers, views = [], Mapping.views
+
+    def read(mapping, *place):
+        found = list(views(mapping, *place))
+        readers.append((threading.current_thread().name, all(view.readonly for view, _ in found)))
+        return found
+
+    monkeypatch.setattr(Mapping, "views", read)
+    tokens, digests, grid = prompt(1, 32), SamplerSpec(digests=True), {"pp": 2, "tp": 2, "pcp": 2}
+    blanked = (*tokens[:2], *[0] * 29, tokens[31])
+    rows = Checkpoint(tiny).tensor("model.text_model.embed_tokens.weight")[list(tokens[2:31])]
+    with region_of() as region, ranks(tiny, **grid, segment=region.name) as running:
+        item = write(region, 1, tuple(range(8)), rows)
+        before = (segment := Path("/dev/shm", region.name.lstrip("/"))).read_bytes()
+        jobs = Job(tokens, 1, digests), Job(blanked, 1, digests, item=item, item_at=2)
+        text, media, blank = generate(running, [*jobs, Job(blanked, 1, digests)])
+        assert segment.read_bytes() == before
+    assert media == text != blank
+    assert sorted(readers) == [
+        (f"stage 0, tensor rank {tensor}, context rank {context}", True)
+        for tensor in (0, 1)
+        for context in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize(("place", "read_only"), [("cpu", True), ("cuda:0", False)])

@@ -142,6 +142,7 @@ def test_sizes(text, size):
         ("--mm-processor-kwargs=[]", "not a JSON object"),
         ("--encoder=http://a:1", "HOST:PORT"),
         ("--executor=inproc --pp=2", "one rank"),
+        ("--executor=inproc --prefill-context-parallel-size=2", "one rank.*--pcp"),
         ("--kv-cache-size=1GB --kv-cache-tokens=9", "not both"),
         ("--ssl-certfile=a.pem", "--ssl-keyfile"),
         ("--max-num-seq=1", "--max-num-seqs"),

@@ -21,6 +21,19 @@ def test_status_shows_once_what_the_ranks_kept_and_dropped():
     ]
 
 
+def test_status_names_context_ranks_only_if_there_are_several():
+    def places(ranks):
+        common = {"pid": 1, "stage": 0, "tensor_rank": 0, "device": "cpu", "kernels": "avx2"}
+        workers = tuple(WorkerStatus(**common, context_rank=rank) for rank in range(ranks))
+        status = from_proto(
+            to_proto(Status(state="ready", workers=workers), admin_pb2.Status), Status
+        )
+        return [text.partition(", pid")[0] for name, text in _rows(status) if name == "worker"]
+
+    assert places(1) == ["stage 0, rank 0"]
+    assert places(2) == [f"stage 0, rank 0, context rank {rank}" for rank in (0, 1)]
+
+
 def test_status_divides_the_held_pages_only_among_several_kinds_of_cache():
     status = Status(state="ready", kv_cache_held={"sliding_window": 3, "full_attention": 9})
     assert from_proto(to_proto(status, admin_pb2.Status), Status) == status

@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -38,7 +39,7 @@ def matrix(request, tiny, tmp_path_factory):
 
 
 def in_its_tier(configuration):
-    ranks = configuration.get("pp", 1) * configuration.get("tp", 1)
+    ranks = math.prod(configuration.get(flag, 1) for flag in ("pp", "tp", "pcp"))
     return pytest.param(configuration, marks=pytest.mark.ci if ranks > 2 else ())
 
 

@@ -21,6 +21,7 @@ LENGTHS = {SHORT: 160, LONG: 576}  # with the answer; long ones share the pages 
 SHAPES = {"image": ((200, 90),), "video": (4, 2, (64, 64)), "audio": (1.5,)}
 WORDS = "Count them: one, two, three, 10, 200. "  # so that a shared page ends after the media
 PREAMBLE = "".join(f"{n:03} " for n in range(0, 900, 15))
+DIVIDED = {"executor": "process", "pcp": 2, "max_num_batched_tokens": 45}
 
 
 def cases(family, context):
@@ -58,6 +59,8 @@ def runs(family):
         yield pytest.param(family, INPROC, SHORT, marks=long if family == "gemma4_text" else ci)
     yield pytest.param(family, INPROC, LONG, marks=ci if family == "qwen3_5_moe" else long)
     yield pytest.param(family, {"executor": "process", "pp": 2, "tp": 2}, LONG, marks=long)
+    if not family.startswith("qwen3_5"):
+        yield pytest.param(family, DIVIDED, LONG, marks=ci if family == "gemma4-small" else long)
 
 
 @pytest.mark.parametrize(

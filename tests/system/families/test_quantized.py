@@ -17,7 +17,13 @@ from tests.support.media_cases import Case, File
 from tests.support.quantized import FORMATS, LAYERS, layer_bytes, quantize, quantized_checkpoint
 from tests.support.quantizers import CompressedTensors
 from tests.support.recipes import RECIPES
-from tests.system.families.test_exactness import LONG, PREAMBLE, WORDS, assert_exact_in_a_crowd
+from tests.system.families.test_exactness import (
+    DIVIDED,
+    LONG,
+    PREAMBLE,
+    WORDS,
+    assert_exact_in_a_crowd,
+)
 
 ci, long = pytest.mark.ci, pytest.mark.long
 IN_CI = "fp8 blocks, stacked experts", "compressed int4, experts"
@@ -62,6 +68,7 @@ def test_it_answers_as_the_weights_that_its_library_dequantises(name):
     ("name", "placement"),
     [
         pytest.param(IN_CI[1], INPROC, marks=ci),
+        *(pytest.param(name, DIVIDED, marks=long) for name in IN_CI),
         *(pytest.param(name, SPREAD, marks=long) for name in FORMATS if name not in OTHER_CACHES),
     ],
 )
@@ -78,7 +85,7 @@ def test_chunks_preemption_and_prefix_hits_change_no_bit(name, placement):
 
     async def together(tokens):
         small = {"kv_cache_tokens": tokens, "max_model_len": tokens, "max_num_batched_tokens": 29}
-        async with both_services(family, folder=folder, **small, **placement) as engine:
+        async with both_services(family, folder=folder, **small | placement) as engine:
             crowd = await asyncio.gather(*(answer(engine, request) for request in requests))
             return crowd, await answer(engine, requests[1]), engine.status()
 

@@ -46,6 +46,13 @@ def test_each_tensor_rank_needs_a_value_head():
 
 
 @pytest.mark.ci
+def test_context_ranks_are_refused():
+    spec = describe_model(Checkpoint(seeded_checkpoint("qwen3_5_text")))
+    with pytest.raises(StartupError, match="--pcp is 2, but qwen3_5_text has recurrent layers"):
+        plan_shards(spec, 1, 1, context_ranks=2)
+
+
+@pytest.mark.ci
 def test_in_bfloat16_the_rates_of_decay_stay_as_they_were_stored():
     checkpoint = Checkpoint(seeded_checkpoint("qwen3_5"))
     spec, ops = describe_model(checkpoint), load_ops(torch.device("cpu"))
