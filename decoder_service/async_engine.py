@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from decoder_service.encoder_client import EncoderClient
 from decoder_service.engine.aborts import AbortedError, Aborts
 from decoder_service.executor import Pipeline
+from decoder_service.executor.hosts.group import HostGroup
 from decoder_service.preprocess.limiter import RequestLimiter
 from decoder_service.preprocess.ranges import check_token_ids
 from decoder_service.scheduler.blocks import BlockPool
@@ -58,7 +59,8 @@ class AsyncEngine:
         self.observer = Observer(self._names[0], self.status)
         self._limiter = RequestLimiter(settings)
         self._aborts = Aborts()
-        self._updater = WeightUpdater(settings, self._started, self._serve)
+        self._hosts = HostGroup(settings.nnodes)
+        self._updater = WeightUpdater(settings, self._hosts, self._started, self._serve)
         self._components: Components | None = None
         self._draining = False
 
@@ -84,13 +86,15 @@ class AsyncEngine:
         if self.state == "sleeping":
             asleep = " and ".join(self._started().sleep.asleep)
             return f"The server is sleeping ({asleep}); wake it with `splitserve wake`."
+        if self.state in ("starting", "recovering") and (missing := self._hosts.missing()):
+            return missing
         return _NOT_READY.get(self.state)
 
     async def run(self, on_ready: Callable[[], None]) -> NoReturn:
         """Starts, and serves until it is cancelled. However it ends, no stream is left waiting."""
         try:
             async with (
-                start_components(self._settings, self.observer) as components,
+                start_components(self._settings, self.observer, self._hosts) as components,
                 aclosing(components.input_processor),
                 aclosing(self._updater),
             ):
@@ -225,7 +229,7 @@ class AsyncEngine:
 
     def status(self) -> Status:
         if (components := self._components) is None:
-            return Status(state=self.state)
+            return Status(state=self.state, hosts=self._hosts.status())
         scheduler = components.loop.scheduler
         waits, held_back = scheduler.waits(), self._updater.gate.waiting
         waiting = {reason.value: waits[reason] for reason in WaitReason}
@@ -244,6 +248,7 @@ class AsyncEngine:
             weight_updates=self._updater.count,
             updating=self._updater.busy,
             kv_cache_held=held,
+            hosts=self._hosts.status(),
         )
 
     def _accept(self, request: Request) -> Components:
@@ -275,7 +280,7 @@ class AsyncEngine:
     def _stages(self) -> list[Pipeline | EncoderClient]:
         components = self._started()
         if components.supervisor.recovering:
-            raise UnavailableError(_NOT_READY["recovering"])
+            raise UnavailableError(self._hosts.missing() or _NOT_READY["recovering"])
         return (
             [components.pipeline, components.encoders]
             if components.encoders

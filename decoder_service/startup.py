@@ -2,21 +2,21 @@
 
 import asyncio
 import logging
-import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
+from decoder_service.background import in_background
 from decoder_service.encoder_client import EncoderClient, WantedTower
 from decoder_service.engine.loop import StepLoop
 from decoder_service.engine.recovery.supervisor import Supervisor
 from decoder_service.engine.sleep import SleepController
 from decoder_service.engine.watchdog import Watchdog
-from decoder_service.executor import Pipeline, create_pipeline
+from decoder_service.executor import HostLostError, Pipeline, create_pipeline
+from decoder_service.executor.hosts.executor import leading
+from decoder_service.executor.hosts.group import HostGroup
 from decoder_service.models.served import BLOCK_ROWS, ServedModel
 from decoder_service.preprocess.documents import DocumentProcessor
 from decoder_service.preprocess.input_processor import InputProcessor
@@ -32,8 +32,6 @@ from splitserve.protocol.errors import StartupError, UnavailableError
 from splitserve.settings import DecoderSettings
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 CPU_ROWS_AT_FULL_RATE = 32  # a longer step is no faster for each row, and only delays the streams
 GPU_ROWS_AT_FULL_RATE = 128  # an estimate, which only limits drafts
@@ -55,7 +53,7 @@ class Components:
 
 @asynccontextmanager
 async def start_components(
-    settings: DecoderSettings, observer: Observer
+    settings: DecoderSettings, observer: Observer, hosts: HostGroup
 ) -> AsyncIterator[Components]:
     async with AsyncExitStack() as stack:
         model = await in_background(partial(ServedModel.open, settings))
@@ -64,6 +62,9 @@ async def start_components(
             region = Region.create(model.region_geometry(settings))
             stack.callback(region.close)
 
+        executor = None
+        if settings.nnodes > 1:
+            executor = await stack.enter_async_context(leading(settings, model, hosts))
         pipeline = create_pipeline(
             settings,
             model.checkpoint,
@@ -72,9 +73,10 @@ async def start_components(
             max_model_len=model.max_length,
             segment=region.name if region else None,
             eos_tokens=model.eos_tokens,
+            executor=executor,
         )
         stack.push_async_callback(pipeline.stop)
-        starting = asyncio.create_task(pipeline.start())
+        starting = asyncio.create_task(_start_ranks(pipeline, hosts))
         stack.push_async_callback(_cancel, starting)
 
         await in_background(model.checkpoint.digest)
@@ -102,7 +104,7 @@ async def start_components(
         segment, watchdog = region.name if region else "", Watchdog(settings.step_timeout)
         loop = StepLoop(scheduler, pipeline, encoders, segment, observer, watchdog)
         stack.push_async_callback(loop.stop)
-        supervisor = Supervisor(loop, pipeline)
+        supervisor = Supervisor(loop, pipeline, hosts, settings.node_timeout)
         sleep = SleepController(loop, pipeline, encoders, supervisor)
         draw = encoders.draw_pages if encoders else None
         documents = DocumentProcessor(settings, model.spec.media_kinds, draw)
@@ -125,6 +127,16 @@ def wanted_tower(
         folder=str(checkpoint.folder.absolute()),
         from_update=from_update,
     )
+
+
+async def _start_ranks(pipeline: Pipeline, hosts: HostGroup) -> None:
+    """No request waits yet, so the other hosts may take as long as they need."""
+    while True:
+        await hosts.until_complete()
+        try:
+            return await pipeline.start()
+        except HostLostError as error:
+            log.warning("%s", error)
 
 
 async def _meet_encoders(settings: DecoderSettings, encoders: EncoderClient) -> None:
@@ -182,18 +194,3 @@ def _limits(settings: DecoderSettings, model: ServedModel, pipeline: Pipeline) -
 async def _cancel(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
-
-
-async def in_background(job: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, except that the process's exit does not wait for the job."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            outcome.set_result(job())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

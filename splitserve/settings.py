@@ -168,6 +168,23 @@ class DecoderSettings(ServiceSettings):
         Literal["process", "inproc"], Flag("Run ranks as processes, or one rank in the engine's.")
     ] = "process"
 
+    nnodes: Annotated[int, Flag("The hosts that share the stages.", most=1024)] = 1
+    node_rank: Annotated[
+        int, Flag("Which of them this is. Host 0 has the first stage, and serves.", least=0)
+    ] = 0
+    master_addr: Annotated[
+        str, Flag("Host 0's address or name, on which it listens for the others.")
+    ] = "127.0.0.1"
+    master_port: Annotated[int, Flag("The port on which it does.", most=65535)] = 29501
+    master_ca_file: Annotated[
+        str | None,
+        Flag("Reach host 0 over TLS, trusting this PEM certificate; default: --ssl-certfile."),
+    ] = None
+    node_timeout: Annotated[
+        float, Flag("Seconds that requests wait for a host that was lost.", least=0, most=DAY_S)
+    ] = 120.0
+    headless: Annotated[bool, Flag("Serve no requests, as on every host but host 0.")] = False
+
     async_scheduling: Annotated[
         bool, Flag("Do not schedule a step while the last one runs.", opposite="--async-scheduling")
     ] = True
@@ -239,6 +256,25 @@ class DecoderSettings(ServiceSettings):
             raise StartupError("Give --kv-cache-tokens or --kv-cache-size, not both.")
         for address in self.encoder:
             check_address(address, "--encoder")
+        self._check_hosts()
+
+    def _check_hosts(self) -> None:
+        if self.nnodes > self.pp:
+            raise StartupError(
+                f"--nnodes is {self.nnodes} and --pp is {self.pp}, but each host takes whole "
+                "stages; raise --pp, and keep --tp and --pcp to what one host has."
+            )
+        if self.node_rank >= self.nnodes:
+            raise StartupError(
+                f"--node-rank is {self.node_rank}, but --nnodes is {self.nnodes}; count from 0."
+            )
+        if self.headless and not self.node_rank:
+            raise StartupError("--headless is for hosts other than 0; give a --node-rank.")
+        if self.master_addr.count(":") == 1 or "/" in self.master_addr:
+            raise StartupError(
+                f"--master-addr takes an address or a name alone, not {self.master_addr!r}; the "
+                "port is --master-port."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

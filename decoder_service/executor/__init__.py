@@ -1,6 +1,7 @@
 """The engine's side of the ranks: starts them, hands them plans and collects their results."""
 
-from decoder_service.executor.inbox import PipelineError
+from decoder_service.executor.executor import NewExecutor
+from decoder_service.executor.inbox import HostLostError, PipelineError
 from decoder_service.executor.inproc import InprocExecutor
 from decoder_service.executor.pipeline import Pipeline
 from decoder_service.executor.processes import ProcessExecutor
@@ -10,7 +11,7 @@ from decoder_service.worker.messages import RankConfig, RankSettings
 from shared.model.checkpoint import Checkpoint
 from splitserve.settings import DecoderSettings
 
-__all__ = ["Pipeline", "PipelineError", "create_pipeline"]
+__all__ = ["HostLostError", "Pipeline", "PipelineError", "create_pipeline"]
 
 
 def create_pipeline(
@@ -22,8 +23,9 @@ def create_pipeline(
     max_model_len: int,
     segment: str | None,
     eos_tokens: tuple[int, ...],
+    executor: NewExecutor | None = None,
 ) -> Pipeline:
-    """The pipeline that `settings` ask for, not yet started."""
+    """The pipeline that `settings` ask for, not yet started. Without `executor`, on this host."""
     configs = tuple(
         RankConfig(
             settings=RankSettings.of(settings),
@@ -38,5 +40,5 @@ def create_pipeline(
         )
         for shard in plan_shards(spec, settings.pp, settings.tp, settings.pcp)
     )
-    executor = InprocExecutor if settings.executor == "inproc" else ProcessExecutor
-    return Pipeline(configs, executor, checkpoint)
+    local = InprocExecutor if settings.executor == "inproc" else ProcessExecutor
+    return Pipeline(configs, executor or local, checkpoint)

@@ -25,3 +25,6 @@ class Executor(ABC):
     @abstractmethod
     async def halt(self) -> None:
         """End the ranks, in bounded time, also after a launch that did not finish."""
+
+
+NewExecutor = Callable[[tuple[RankConfig, ...], OnReport], Executor]

@@ -12,6 +12,10 @@ class PipelineError(Exception):
     """A rank died, failed or overran its deadline. Only `stop` and a new `start` help."""
 
 
+class HostLostError(PipelineError):
+    """No `start` helps until that host is back."""
+
+
 class _ReportQueues:
     def __init__(self, ranks: int) -> None:
         self.reports: list[deque[Report]] = [deque() for _ in range(ranks)]
@@ -28,13 +32,19 @@ class Inbox:
         self.builds_owed: Counter[bytes] = Counter()  # `Registered` reports, by key
         self._built = asyncio.Event()
         self.failed = asyncio.Event()
-        self.reason = ""
+        self._cause: tuple[type[PipelineError], str] | None = None
+
+    def error(self) -> PipelineError:
+        """Once it has failed."""
+        assert self._cause is not None
+        kind, reason = self._cause
+        return kind(reason)
 
     def deliver(self, rank: int, report: Report) -> None:
         if isinstance(report, Failed) and report.by_peer:
             asyncio.get_running_loop().call_later(_CAUSE_WAIT_S, self.fail, report.reason)
         elif isinstance(report, Failed):
-            self.fail(report.reason)
+            self.fail(report.reason, HostLostError if report.host_lost else PipelineError)
         elif isinstance(report, Registered):
             self.builds_owed -= Counter([report.key])
             self._built.set()
@@ -44,8 +54,8 @@ class Inbox:
             if all(lane.reports):
                 lane.changed.set()
 
-    def fail(self, reason: str) -> None:
-        self.reason = self.reason or reason  # the first failure causes the others
+    def fail(self, reason: str, kind: type[PipelineError] = PipelineError) -> None:
+        self._cause = self._cause or (kind, reason)  # the first failure causes the others
         for event in (self.failed, self._built, self.steps.changed, self.answers.changed):
             event.set()
 
@@ -66,5 +76,5 @@ class Inbox:
             finally:
                 timer.cancel()
         if not all(lane.reports):
-            raise PipelineError(self.reason)
+            raise self.error()
         return [reports.popleft() for reports in lane.reports]

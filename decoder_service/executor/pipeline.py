@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from msgspec import structs
 
-from decoder_service.executor.executor import Executor, OnReport
-from decoder_service.executor.inbox import Inbox, PipelineError
+from decoder_service.executor.executor import Executor, NewExecutor
+from decoder_service.executor.inbox import HostLostError, Inbox, PipelineError
 from decoder_service.executor.results import merge_results
 from decoder_service.models.served import ServedModel
 from decoder_service.plan import Plan, StepResult, TokenOptions
@@ -37,7 +37,7 @@ class Pipeline:
     def __init__(
         self,
         configs: tuple[RankConfig, ...],
-        executor: Callable[[tuple[RankConfig, ...], OnReport], Executor],
+        executor: NewExecutor,
         checkpoint: Checkpoint,
     ) -> None:
         self._configs, self._new_executor, self._checkpoint = configs, executor, checkpoint
@@ -73,7 +73,7 @@ class Pipeline:
             await self._require_same_checkpoint()  # a trainer may have saved while they read it
         except BaseException as error:
             await self.stop()
-            if isinstance(error, PipelineError):
+            if isinstance(error, PipelineError) and not isinstance(error, HostLostError):
                 raise StartupError(str(error)) from None
             raise
         self._start_s = time.monotonic() - began
@@ -125,7 +125,7 @@ class Pipeline:
         """Wait until a rank is lost, whether or not a step is in flight."""
         inbox = self._inbox
         await inbox.failed.wait()
-        return PipelineError(inbox.reason)
+        return inbox.error()
 
     async def stop(self) -> None:
         """End the ranks and drop the steps in flight. Safe to repeat."""

@@ -89,10 +89,12 @@ class ProcessExecutor(Executor):
         await self._server.start()
 
     async def _spawn(self, socket: Path, rank: int) -> None:
+        store_fd = self._configs[rank].store_fd
         process = await asyncio.create_subprocess_exec(
             # -P, or a folder named `shared` where the user stands would be imported as ours.
             *(sys.executable, "-P", "-m", "decoder_service.worker", str(socket), str(rank)),
             stdin=subprocess.DEVNULL,
+            pass_fds=() if store_fd is None else (store_fd,),
             env=child_environment(),
             process_group=0,  # Ctrl-C is for the engine, which drains first
         )

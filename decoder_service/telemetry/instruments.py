@@ -139,6 +139,12 @@ def report_status(metrics: Metrics, status: Callable[[], Status]) -> None:
     add("preemptions_total", "Choices sent back to the queue.", lambda now: now.preemptions)
     add("worker_restarts_total", "Restarts of the pipeline.", lambda now: now.restarts)
     add("encoders", "Known encoders, by whether they take work.", _encoders, "state")
+    add(
+        "host_joined",
+        "1 for each other host that has joined, and 0 for one that is missing.",
+        lambda now: {(str(host.node_rank),): host.state == "joined" for host in now.hosts},
+        "node_rank",
+    )
     add("embedding_bytes_total", "Bytes of rows handed over.", _bytes, "encoder", "transport")
 
 

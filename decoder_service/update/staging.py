@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from decoder_service.encoder_client import WantedTower
+from decoder_service.executor.hosts.messages import WeightUpdate
 from decoder_service.models.description import check_config
 from decoder_service.models.served import SMALL_FILES, ServedModel
 from decoder_service.preprocess.input_processor import InputProcessor
@@ -20,6 +21,7 @@ class Staged:
     input_processor: InputProcessor
     new_tokenizer: bool  # for the ranks
     tower: WantedTower
+    for_followers: WeightUpdate
 
 
 def stage(served: Components, name: str, revision: str | None) -> Staged:
@@ -42,7 +44,19 @@ def stage(served: Components, name: str, revision: str | None) -> Staged:
         raise InvalidRequestError(f"Cannot take the weights of {name!r:.300}. {error}") from None
     new_tokenizer = _grammar_inputs(model) != _grammar_inputs(served.model)
     tower = wanted_tower(model, hashed, own, name, from_update=True)
-    return Staged(snapshot, model, processor, new_tokenizer, tower)
+    return Staged(snapshot, model, processor, new_tokenizer, tower, _describe(snapshot, tower))
+
+
+def _describe(snapshot: Snapshot, tower: WantedTower) -> WeightUpdate:
+    names = sorted(path.name for path in snapshot.folder.iterdir())
+    return WeightUpdate(
+        folder=str(snapshot.folder),
+        digest=snapshot.digest(),
+        model=tower.model,
+        revision=tower.revision,
+        small_files=tuple(name for name in names if name in ("config.json", "tokenizer.json")),
+        weight_files=tuple(name for name in names if ".safetensors" in name),  # and their index
+    )
 
 
 def _grammar_inputs(model: ServedModel) -> object:

@@ -8,7 +8,9 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from decoder_service.startup import Components, in_background
+from decoder_service.background import in_background
+from decoder_service.executor.hosts.group import HostGroup
+from decoder_service.startup import Components
 from decoder_service.update.gate import Cohort, UpdateGate, cut_off
 from decoder_service.update.staging import Staged, stage
 from splitserve.protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
@@ -26,13 +28,14 @@ class WeightUpdater:
     def __init__(
         self,
         settings: DecoderSettings,
+        hosts: HostGroup,
         served: Callable[[], Components],
         serve: Callable[[Components], None],
     ) -> None:
         self.gate = UpdateGate(settings.drain_timeout + settings.step_timeout)
         self.count = 0
         self._drain_timeout_s = settings.drain_timeout
-        self._served, self._serve = served, serve
+        self._hosts, self._served, self._serve = hosts, served, serve
         self._open: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()
         self._held = ExitStack()  # the snapshot in use
@@ -72,7 +75,8 @@ class WeightUpdater:
             unused.callback(staged.snapshot.close)
             async with served.sleep.turn:
                 tower_before = served.media.weights_digest
-                await self._switch(served, staged)
+                async with self._hosts.updating(staged.for_followers):
+                    await self._switch(served, staged)
                 self._held.close()
                 self._held.callback(staged.snapshot.close)
                 unused.pop_all()

@@ -47,6 +47,16 @@ class RankSettings(Struct, frozen=True, kw_only=True):
         return convert(settings, cls, from_attributes=True)
 
 
+class HostConfig(Struct, frozen=True):
+    """A rank's host, where there are several."""
+
+    first_rank: int
+    ranks: int
+    shared_gpu: bool  # on any host, some ranks share a GPU
+    address: str  # at which other hosts' ranks reach it
+    store: tuple[str, int]  # the address and the port at which all ranks meet
+
+
 class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     """The first command: all that a rank is built from."""
 
@@ -60,7 +70,9 @@ class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     segment: str | None  # the region's name
     depth: int  # the most steps in flight
     kv_pages: int | None = None  # after a restart, what the scheduler has been handing out
-    rendezvous: str = ""  # a file that all ranks can create, if there are several
+    rendezvous: str = ""  # a file that all ranks can create, if there are several on one host
+    host: HostConfig | None = None
+    store_fd: int | None = None  # the first rank serves the hosts' store, on this inherited socket
 
     def cache_layout(self) -> CacheLayout:
         own = self.shard
@@ -141,6 +153,14 @@ class Failed(Struct, frozen=True, tag=True):
 
     reason: str
     by_peer: bool = False  # another rank died or hung, and that one's failure says more
+    host_lost: bool = False  # the engine says this of a rank whose host it no longer hears
+
+
+class DeviceProbe(Struct, frozen=True, tag=True):
+    """What a host's ranks would compute with, before any has started."""
+
+    build: str
+    shares_gpu: bool
 
 
 Command = RankConfig | Step | Register | Unregister | MemoryState | LoadWeights | SetProfiler

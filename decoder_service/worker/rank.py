@@ -13,6 +13,7 @@ from msgspec import structs
 
 from decoder_service.plan import Plan
 from decoder_service.tokenizer.grammar import GrammarTokenizer
+from decoder_service.worker.distributed.rendezvous import Rendezvous
 from decoder_service.worker.distributed.token_exchange import TokenExchange
 from decoder_service.worker.distributed.transport import Transport
 from decoder_service.worker.loader import EmbeddingLoader
@@ -30,8 +31,8 @@ from decoder_service.worker.runner import ModelRunner
 from decoder_service.worker.sampling.registry import OptionRegistry
 from decoder_service.worker.step import LaunchedStep
 from shared import cores
-from shared.device import TRACE_SUFFIX, open_device, resolve
-from shared.ops import load_ops
+from shared.device import TRACE_SUFFIX, Device, open_device, resolve
+from shared.ops import Ops, load_ops
 from splitserve.protocol.errors import StartupError
 from splitserve.protocol.records import Trace, WorkerStatus
 from splitserve.settings import MIB
@@ -41,12 +42,18 @@ log = logging.getLogger(__name__)
 _OUT_OF_MEMORY = (MemoryError, OSError, torch.OutOfMemoryError)  # OSError: from mmap
 
 
+def build_of(device: Device, ops: Ops) -> str:
+    """A rank's part in the fingerprint."""
+    return f"{device.kind} {ops.arithmetic} {ops.build}".strip()
+
+
 class Rank:
     def __init__(self, config: RankConfig) -> None:
         settings, spec, shard = config.settings, config.spec, config.shard
         self._shard, self._has_features = shard, spec.deep_layers > 0
-        places = [resolve(settings.device, i) for i in range(shard.ranks)]
-        place = places[shard.index]
+        host = config.host
+        places = [resolve(settings.device, i) for i in range(host.ranks if host else shard.ranks)]
+        place = places[shard.index - (host.first_rank if host else 0)]
         self._device = device = open_device(place)
         try:
             self._ops = load_ops(place)
@@ -54,9 +61,9 @@ class Rank:
         except ValueError as error:  # a bad value in the environment
             raise StartupError(str(error)) from error
         gpu = None if place.type == "cpu" else device
-        self._transport = Transport(
-            shard, config.rendezvous, settings.step_timeout, gpu, len(set(places)) < len(places)
-        )
+        shared_gpu = host.shared_gpu if host else len(set(places)) < len(places)
+        meeting = Rendezvous(config.rendezvous, host, config.store_fd)
+        self._transport = Transport(shard, meeting, settings.step_timeout, gpu, shared_gpu)
         self._exchange = TokenExchange(self._transport.tokens, shard.stages, config.depth, device)
         # Every rank of the last stage samples. All get the same bits, so they need not confer.
         tokenizer = GrammarTokenizer(Path(config.folder), spec.vocab_size, config.eos_tokens)
@@ -99,8 +106,7 @@ class Rank:
             autotune=self._memory.autotuned,
             context_rank=self._shard.context_rank,
         )
-        build = f"{self._device.kind} {self._ops.arithmetic} {self._ops.build}"
-        return Ready(status, self._memory.kv_pages, build)
+        return Ready(status, self._memory.kv_pages, build_of(self._device, self._ops))
 
     def set_memory_state(self, wanted: MemoryState) -> Acknowledged:
         if not wanted.kv_cache:

@@ -79,20 +79,23 @@ def listen(server: grpc.aio.Server, settings: ServiceSettings, port: int) -> str
         if settings.host.startswith("unix:"):
             server.add_insecure_port(settings.host)
             return settings.host
-        tls = tls_files(settings)
         # gRPC does not say why a bind failed, so try it first.
         with bind(settings.host, port, "--grpc-port") as probe:
             warn_if_open(probe, settings)
-        address = join_address(settings.host, port)
-        if tls is None:
-            return join_address(settings.host, server.add_insecure_port(address))
-        chain, key = (Path(name).read_bytes() for name in tls)
-        credentials = grpc.ssl_server_credentials([(key, chain)])
-        return join_address(settings.host, server.add_secure_port(address, credentials))
+        port = add_port(server, join_address(settings.host, port), settings)
+        return join_address(settings.host, port)
     except RuntimeError:
         raise StartupError(
             f"Cannot listen for gRPC on {settings.host}; check --host and --grpc-port."
         ) from None
+
+
+def add_port(server: grpc.aio.Server, address: str, settings: ServiceSettings) -> int:
+    """With TLS, if the service has a certificate. Returns the port."""
+    if (tls := tls_files(settings)) is None:
+        return server.add_insecure_port(address)
+    chain, key = (Path(name).read_bytes() for name in tls)
+    return server.add_secure_port(address, grpc.ssl_server_credentials([(key, chain)]))
 
 
 def open_channel(
@@ -113,21 +116,23 @@ def open_channel(
     ]
     if settings.encoder_ca_file is None or address.startswith("unix:"):
         return grpc.aio.insecure_channel(address, options)
-    try:
-        roots = Path(settings.encoder_ca_file).read_bytes()
-    except OSError as error:
-        raise StartupError(
-            f"Cannot read {settings.encoder_ca_file} ({error.strerror}); check --encoder-ca-file."
-        ) from None
     if name is not None:
         options.append(("grpc.default_authority", name))
-    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(roots), options)
+    credentials = trusting(settings.encoder_ca_file, "--encoder-ca-file")
+    return grpc.aio.secure_channel(address, credentials, options)
+
+
+def trusting(ca_file: str, flag: str) -> grpc.ChannelCredentials:
+    try:
+        return grpc.ssl_channel_credentials(Path(ca_file).read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {ca_file} ({error.strerror}); check {flag}.") from None
 
 
 def call_metadata(
     settings: DecoderSettings, *, changes_state: bool = False
 ) -> tuple[tuple[str, str], ...]:
-    """What a decoder presents to its encoders: its first API key, or its admin key if need be."""
+    """What a decoder presents to those it calls: its first API key, or its admin key if need be."""
     keys = (settings.admin_key,) if changes_state and settings.admin_key else settings.api_key
     return tuple(("authorization", f"Bearer {key}") for key in keys[:1])
 

@@ -49,9 +49,13 @@ def serve(
     **flags: Any,
 ) -> None:
     """Start both services, as separate processes, and keep them running."""
+    settings = _prepare(ServerSettings, _chosen(context, model, model_flag), flags)
+    if settings.node_rank:  # such a host has only ranks
+        _run_decoder(settings.for_decoder())
+        return
     from splitserve.launcher import Launcher
 
-    server = Launcher(_prepare(ServerSettings, _chosen(context, model, model_flag), flags))
+    server = Launcher(settings)
     signal.signal(signal.SIGTERM, lambda *_: server.stop(drain=True))
     signal.signal(signal.SIGINT, lambda *_: server.stop())
     with server:
@@ -81,7 +85,10 @@ def decoder(
     context: typer.Context, model: Model = DEFAULT_MODEL, model_flag: ModelFlag = None, **flags: Any
 ) -> None:
     """Run the decoder service alone. Name its encoders with --encoder."""
-    settings = _prepare(DecoderSettings, _chosen(context, model, model_flag), flags)
+    _run_decoder(_prepare(DecoderSettings, _chosen(context, model, model_flag), flags))
+
+
+def _run_decoder(settings: DecoderSettings) -> None:
     from decoder_service.main import run
 
     run(settings, _announce)

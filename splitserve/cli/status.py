@@ -48,11 +48,16 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     for encoder in status.encoders:
         calls = f"{encoder.active_calls} calls, {encoder.pending_pieces} pieces to go"
         yield "encoder", f"{encoder.address}, pid {encoder.pid}, {calls}, {encoder.state}"
+    for host in status.hosts:
+        known = filter(None, (str(host.node_rank), host.hostname, host.address, host.state))
+        yield "host", ", ".join(known)
     shown: set[AutotuneResult] = set()
     for worker in status.workers:
         place = f"stage {worker.stage}, rank {worker.tensor_rank}"
         if status.workers[-1].context_rank:
             place += f", context rank {worker.context_rank}"
+        if status.hosts:
+            place += f", host {worker.node_rank}"
         yield "worker", f"{place}, pid {worker.pid}, {worker.device}, {worker.kernels} kernels"
         yield "  memory", _budget(worker.memory)
         for result in worker.autotune:

@@ -54,6 +54,8 @@ with_server_flags = with_flags(
     without=(
         *("host", "grpc_port", "http_port", "ssl_certfile", "ssl_keyfile", "api_key", "admin_key"),
         *("encoder", "encoder_ca_file", "drain_timeout", "ignore_tools"),
+        *("nnodes", "node_rank", "master_addr", "master_port", "master_ca_file", "node_timeout"),
+        "headless",
     ),
 )
 

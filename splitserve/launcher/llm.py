@@ -41,6 +41,8 @@ class LLM(Client):
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
         settings = _settings(model, flags)
+        if settings.node_rank:
+            raise StartupError("An LLM is host 0; on the other hosts, run `splitserve serve`.")
         key = settings.admin_key or next(iter(settings.api_key), None)
         launcher = self._launcher = Launcher(settings, private=True)
         with ExitStack() as failed:

@@ -264,6 +264,15 @@ class EncoderStatus(Struct, frozen=True, kw_only=True):
     stream_bytes: int = 0  # of rows handed over in gRPC messages
 
 
+class HostStatus(Struct, frozen=True, kw_only=True):
+    """One of a decoder's hosts, other than the first."""
+
+    node_rank: int
+    state: str  # awaited, joined, lost, or refused and why
+    hostname: str = ""  # these two are empty while it is awaited
+    address: str = ""
+
+
 class MemoryBudget(Struct, frozen=True):
     """How a rank divides its share of a device. The KV cache gets what the other three leave."""
 
@@ -297,6 +306,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     memory: MemoryBudget = MemoryBudget()
     autotune: tuple[AutotuneResult, ...] = ()
     context_rank: int = 0
+    node_rank: int = 0  # its host, on which `pid` and `device` lie
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -313,6 +323,7 @@ class Status(Struct, frozen=True, kw_only=True):
     weight_updates: int = 0
     updating: bool = False
     kv_cache_held: dict[str, int] = {}  # pages of full_attention, sliding_window, recurrent_state
+    hosts: tuple[HostStatus, ...] = ()
 
 
 class Trace(Struct, frozen=True):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitserve.v1 import inference_pb2 as splitserve_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/admin.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\"\x12\n\x10GetStatusRequest\",\n\x0cSleepRequest\x12\x12\n\x05level\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_level\"\x1b\n\x0bWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\x19\n\x17ResetPrefixCacheRequest\"!\n\nRequestIds\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\"7\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"#\n\x13StartProfileRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\x13\n\x11StartProfileReply\"\x14\n\x12StopProfileRequest\"(\n\nTraceChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xa2\x04\n\x06Status\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x33\n\x07waiting\x18\x03 \x03(\x0b\x32\".splitserve.v1.Status.WaitingEntry\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x03\x12\x10\n\x08restarts\x18\x05 \x01(\x03\x12.\n\x08\x65ncoders\x18\x06 \x03(\x0b\x32\x1c.splitserve.v1.EncoderStatus\x12,\n\x07workers\x18\x07 \x03(\x0b\x32\x1b.splitserve.v1.WorkerStatus\x12+\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x19.splitserve.v1.PoolStatus\x12)\n\x06region\x18\t \x01(\x0b\x32\x19.splitserve.v1.PoolStatus\x12\x19\n\x11\x63heckpoint_digest\x18\n \x01(\t\x12\x16\n\x0eweight_updates\x18\x0b \x01(\x03\x12\x10\n\x08updating\x18\x0c \x01(\x08\x12=\n\rkv_cache_held\x18\r \x03(\x0b\x32&.splitserve.v1.Status.KvCacheHeldEntry\x1a.\n\x0cWaitingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x32\n\x10KvCacheHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\\\n\nPoolStatus\x12\r\n\x05total\x18\x01 \x01(\x03\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x03\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x03\x12\x0c\n\x04held\x18\x04 \x01(\x03\x12\x13\n\x0bquarantined\x18\x05 \x01(\x03\"\x96\x01\n\rEncoderStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x14\n\x0c\x61\x63tive_calls\x18\x04 \x01(\x05\x12\x14\n\x0cregion_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cstream_bytes\x18\x06 \x01(\x03\x12\x16\n\x0epending_pieces\x18\x07 \x01(\x05\"\xd4\x01\n\x0cWorkerStatus\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\r\n\x05stage\x18\x02 \x01(\x05\x12\x13\n\x0btensor_rank\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12+\n\x06memory\x18\x06 \x01(\x0b\x32\x1b.splitserve.v1.MemoryBudget\x12/\n\x08\x61utotune\x18\x07 \x03(\x0b\x32\x1d.splitserve.v1.AutotuneResult\x12\x14\n\x0c\x63ontext_rank\x18\x08 \x01(\x05\"r\n\x0e\x41utotuneResult\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04kept\x18\x02 \x01(\t\x12\x0f\n\x07speedup\x18\x03 \x01(\x01\x12\x30\n\x07\x64ropped\x18\x04 \x03(\x0b\x32\x1f.splitserve.v1.DroppedCandidate\"0\n\x10\x44roppedCandidate\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"}\n\x0cMemoryBudget\x12\x13\n\x0bshare_bytes\x18\x01 \x01(\x03\x12\x15\n\rweights_bytes\x18\x02 \x01(\x03\x12\x12\n\nstep_bytes\x18\x03 \x01(\x03\x12\x15\n\routside_bytes\x18\x04 \x01(\x03\x12\x16\n\x0ekv_cache_bytes\x18\x05 \x01(\x03\x32\xd3\x04\n\x05\x41\x64min\x12\x43\n\tGetStatus\x12\x1f.splitserve.v1.GetStatusRequest\x1a\x15.splitserve.v1.Status\x12;\n\x05Sleep\x12\x1b.splitserve.v1.SleepRequest\x1a\x15.splitserve.v1.Status\x12\x39\n\x04Wake\x12\x1a.splitserve.v1.WakeRequest\x1a\x15.splitserve.v1.Status\x12T\n\x0cStartProfile\x12\".splitserve.v1.StartProfileRequest\x1a .splitserve.v1.StartProfileReply\x12M\n\x0bStopProfile\x12!.splitserve.v1.StopProfileRequest\x1a\x19.splitserve.v1.TraceChunk0\x01\x12Q\n\x10ResetPrefixCache\x12&.splitserve.v1.ResetPrefixCacheRequest\x1a\x15.splitserve.v1.Status\x12\x45\n\rAbortRequests\x12\x19.splitserve.v1.RequestIds\x1a\x19.splitserve.v1.RequestIds\x12N\n\rUpdateWeights\x12#.splitserve.v1.UpdateWeightsRequest\x1a\x18.splitserve.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/admin.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\"\x12\n\x10GetStatusRequest\",\n\x0cSleepRequest\x12\x12\n\x05level\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_level\"\x1b\n\x0bWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\x19\n\x17ResetPrefixCacheRequest\"!\n\nRequestIds\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\"7\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"#\n\x13StartProfileRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"\x13\n\x11StartProfileReply\"\x14\n\x12StopProfileRequest\"(\n\nTraceChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xcc\x04\n\x06Status\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\x05\x12\x33\n\x07waiting\x18\x03 \x03(\x0b\x32\".splitserve.v1.Status.WaitingEntry\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x03\x12\x10\n\x08restarts\x18\x05 \x01(\x03\x12.\n\x08\x65ncoders\x18\x06 \x03(\x0b\x32\x1c.splitserve.v1.EncoderStatus\x12,\n\x07workers\x18\x07 \x03(\x0b\x32\x1b.splitserve.v1.WorkerStatus\x12+\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x19.splitserve.v1.PoolStatus\x12)\n\x06region\x18\t \x01(\x0b\x32\x19.splitserve.v1.PoolStatus\x12\x19\n\x11\x63heckpoint_digest\x18\n \x01(\t\x12\x16\n\x0eweight_updates\x18\x0b \x01(\x03\x12\x10\n\x08updating\x18\x0c \x01(\x08\x12=\n\rkv_cache_held\x18\r \x03(\x0b\x32&.splitserve.v1.Status.KvCacheHeldEntry\x12(\n\x05hosts\x18\x0e \x03(\x0b\x32\x19.splitserve.v1.HostStatus\x1a.\n\x0cWaitingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x32\n\x10KvCacheHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"Q\n\nHostStatus\x12\x11\n\tnode_rank\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\\\n\nPoolStatus\x12\r\n\x05total\x18\x01 \x01(\x03\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x03\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x03\x12\x0c\n\x04held\x18\x04 \x01(\x03\x12\x13\n\x0bquarantined\x18\x05 \x01(\x03\"\x96\x01\n\rEncoderStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x14\n\x0c\x61\x63tive_calls\x18\x04 \x01(\x05\x12\x14\n\x0cregion_bytes\x18\x05 \x01(\x03\x12\x14\n\x0cstream_bytes\x18\x06 \x01(\x03\x12\x16\n\x0epending_pieces\x18\x07 \x01(\x05\"\xe7\x01\n\x0cWorkerStatus\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\r\n\x05stage\x18\x02 \x01(\x05\x12\x13\n\x0btensor_rank\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12+\n\x06memory\x18\x06 \x01(\x0b\x32\x1b.splitserve.v1.MemoryBudget\x12/\n\x08\x61utotune\x18\x07 \x03(\x0b\x32\x1d.splitserve.v1.AutotuneResult\x12\x14\n\x0c\x63ontext_rank\x18\x08 \x01(\x05\x12\x11\n\tnode_rank\x18\t \x01(\x05\"r\n\x0e\x41utotuneResult\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04kept\x18\x02 \x01(\t\x12\x0f\n\x07speedup\x18\x03 \x01(\x01\x12\x30\n\x07\x64ropped\x18\x04 \x03(\x0b\x32\x1f.splitserve.v1.DroppedCandidate\"0\n\x10\x44roppedCandidate\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"}\n\x0cMemoryBudget\x12\x13\n\x0bshare_bytes\x18\x01 \x01(\x03\x12\x15\n\rweights_bytes\x18\x02 \x01(\x03\x12\x12\n\nstep_bytes\x18\x03 \x01(\x03\x12\x15\n\routside_bytes\x18\x04 \x01(\x03\x12\x16\n\x0ekv_cache_bytes\x18\x05 \x01(\x03\x32\xd3\x04\n\x05\x41\x64min\x12\x43\n\tGetStatus\x12\x1f.splitserve.v1.GetStatusRequest\x1a\x15.splitserve.v1.Status\x12;\n\x05Sleep\x12\x1b.splitserve.v1.SleepRequest\x1a\x15.splitserve.v1.Status\x12\x39\n\x04Wake\x12\x1a.splitserve.v1.WakeRequest\x1a\x15.splitserve.v1.Status\x12T\n\x0cStartProfile\x12\".splitserve.v1.StartProfileRequest\x1a .splitserve.v1.StartProfileReply\x12M\n\x0bStopProfile\x12!.splitserve.v1.StopProfileRequest\x1a\x19.splitserve.v1.TraceChunk0\x01\x12Q\n\x10ResetPrefixCache\x12&.splitserve.v1.ResetPrefixCacheRequest\x1a\x15.splitserve.v1.Status\x12\x45\n\rAbortRequests\x12\x19.splitserve.v1.RequestIds\x1a\x19.splitserve.v1.RequestIds\x12N\n\rUpdateWeights\x12#.splitserve.v1.UpdateWeightsRequest\x1a\x18.splitserve.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,23 +57,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRACECHUNK']._serialized_start=369
   _globals['_TRACECHUNK']._serialized_end=409
   _globals['_STATUS']._serialized_start=412
-  _globals['_STATUS']._serialized_end=958
-  _globals['_STATUS_WAITINGENTRY']._serialized_start=860
-  _globals['_STATUS_WAITINGENTRY']._serialized_end=906
-  _globals['_STATUS_KVCACHEHELDENTRY']._serialized_start=908
-  _globals['_STATUS_KVCACHEHELDENTRY']._serialized_end=958
-  _globals['_POOLSTATUS']._serialized_start=960
-  _globals['_POOLSTATUS']._serialized_end=1052
-  _globals['_ENCODERSTATUS']._serialized_start=1055
-  _globals['_ENCODERSTATUS']._serialized_end=1205
-  _globals['_WORKERSTATUS']._serialized_start=1208
-  _globals['_WORKERSTATUS']._serialized_end=1420
-  _globals['_AUTOTUNERESULT']._serialized_start=1422
-  _globals['_AUTOTUNERESULT']._serialized_end=1536
-  _globals['_DROPPEDCANDIDATE']._serialized_start=1538
-  _globals['_DROPPEDCANDIDATE']._serialized_end=1586
-  _globals['_MEMORYBUDGET']._serialized_start=1588
-  _globals['_MEMORYBUDGET']._serialized_end=1713
-  _globals['_ADMIN']._serialized_start=1716
-  _globals['_ADMIN']._serialized_end=2311
+  _globals['_STATUS']._serialized_end=1000
+  _globals['_STATUS_WAITINGENTRY']._serialized_start=902
+  _globals['_STATUS_WAITINGENTRY']._serialized_end=948
+  _globals['_STATUS_KVCACHEHELDENTRY']._serialized_start=950
+  _globals['_STATUS_KVCACHEHELDENTRY']._serialized_end=1000
+  _globals['_HOSTSTATUS']._serialized_start=1002
+  _globals['_HOSTSTATUS']._serialized_end=1083
+  _globals['_POOLSTATUS']._serialized_start=1085
+  _globals['_POOLSTATUS']._serialized_end=1177
+  _globals['_ENCODERSTATUS']._serialized_start=1180
+  _globals['_ENCODERSTATUS']._serialized_end=1330
+  _globals['_WORKERSTATUS']._serialized_start=1333
+  _globals['_WORKERSTATUS']._serialized_end=1564
+  _globals['_AUTOTUNERESULT']._serialized_start=1566
+  _globals['_AUTOTUNERESULT']._serialized_end=1680
+  _globals['_DROPPEDCANDIDATE']._serialized_start=1682
+  _globals['_DROPPEDCANDIDATE']._serialized_end=1730
+  _globals['_MEMORYBUDGET']._serialized_start=1732
+  _globals['_MEMORYBUDGET']._serialized_end=1857
+  _globals['_ADMIN']._serialized_start=1860
+  _globals['_ADMIN']._serialized_end=2455
 # @@protoc_insertion_point(module_scope)

@@ -293,6 +293,7 @@ class Status(_message.Message):
     WEIGHT_UPDATES_FIELD_NUMBER: _builtins.int
     UPDATING_FIELD_NUMBER: _builtins.int
     KV_CACHE_HELD_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"starting", "ready", "recovering", "sleeping" or "draining"."""
     running: _builtins.int
@@ -335,6 +336,10 @@ class Status(_message.Message):
         "sliding_window" or "recurrent_state".
         """
 
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostStatus]:
+        """With --nnodes, the decoder's hosts other than this one."""
+
     def __init__(
         self,
         *,
@@ -351,14 +356,49 @@ class Status(_message.Message):
         weight_updates: _builtins.int = ...,
         updating: _builtins.bool = ...,
         kv_cache_held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        hosts: _abc.Iterable[Global___HostStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv_cache", b"kv_cache", "region", b"region"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "encoders", b"encoders", "kv_cache", b"kv_cache", "kv_cache_held", b"kv_cache_held", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting", "weight_updates", b"weight_updates", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_digest", b"checkpoint_digest", "encoders", b"encoders", "hosts", b"hosts", "kv_cache", b"kv_cache", "kv_cache_held", b"kv_cache_held", "preemptions", b"preemptions", "region", b"region", "restarts", b"restarts", "running", b"running", "state", b"state", "updating", b"updating", "waiting", b"waiting", "weight_updates", b"weight_updates", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class HostStatus(_message.Message):
+    """One of a decoder's hosts, as host 0 sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_RANK_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    node_rank: _builtins.int
+    """Its --node-rank."""
+    state: _builtins.str
+    """"awaited", "joined", "lost", or "refused: " and the reason."""
+    hostname: _builtins.str
+    """Its name for itself. Empty while it is awaited."""
+    address: _builtins.str
+    """The address at which the other hosts' ranks reach it. Empty while it is awaited."""
+    def __init__(
+        self,
+        *,
+        node_rank: _builtins.int = ...,
+        state: _builtins.str = ...,
+        hostname: _builtins.str = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "hostname", b"hostname", "node_rank", b"node_rank", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostStatus: _TypeAlias = HostStatus  # noqa: Y015
 
 @_typing.final
 class PoolStatus(_message.Message):
@@ -458,6 +498,7 @@ class WorkerStatus(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     AUTOTUNE_FIELD_NUMBER: _builtins.int
     CONTEXT_RANK_FIELD_NUMBER: _builtins.int
+    NODE_RANK_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     stage: _builtins.int
@@ -470,6 +511,8 @@ class WorkerStatus(_message.Message):
     """The kernels that it uses."""
     context_rank: _builtins.int
     """Which share of each prompt it computes, from 0."""
+    node_rank: _builtins.int
+    """The --node-rank of its host, on which its process and its device lie."""
     @_builtins.property
     def memory(self) -> Global___MemoryBudget:
         """How it divides its share of the device's memory."""
@@ -489,10 +532,11 @@ class WorkerStatus(_message.Message):
         memory: Global___MemoryBudget | None = ...,
         autotune: _abc.Iterable[Global___AutotuneResult] | None = ...,
         context_rank: _builtins.int = ...,
+        node_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autotune", b"autotune", "context_rank", b"context_rank", "device", b"device", "kernels", b"kernels", "memory", b"memory", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autotune", b"autotune", "context_rank", b"context_rank", "device", b"device", "kernels", b"kernels", "memory", b"memory", "node_rank", b"node_rank", "pid", b"pid", "stage", b"stage", "tensor_rank", b"tensor_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -122,6 +122,13 @@ class Network:
         self.name(address, name)
         return container
 
+    def cut_off(self, container):
+        """Its packets vanish, and no end is told."""
+        self._in_hub(f"ip link set {_port_of(container)} nomaster")
+
+    def reconnect(self, container):
+        self._in_hub(f"ip link set {_port_of(container)} master br0")
+
     def publish(self, container, port):
         """An address on this machine's loopback that leads to the container's port."""
         listener = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -139,6 +146,11 @@ class Network:
     def _in_hub(self, script):
         enter = ["nsenter", f"--target={self._hub.pid}", "--net", "--mount"]
         subprocess.run([*enter, "sh", "-ec", script], check=True)
+
+
+def _port_of(container):
+    """On the bridge."""
+    return "v" + container.address.rpartition(".")[2]
 
 
 def _in_thread(function, *arguments):

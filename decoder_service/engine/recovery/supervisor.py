@@ -4,13 +4,20 @@ import asyncio
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 from typing import NoReturn
 
 from decoder_service.engine.loop import StepLoop
 from decoder_service.engine.recovery.blocklist import CrashBlocklist
 from decoder_service.engine.request import EngineRequest
-from decoder_service.executor import Pipeline, PipelineError
-from splitserve.protocol.errors import InvalidRequestError, SplitserveError, StartupError
+from decoder_service.executor import HostLostError, Pipeline, PipelineError
+from decoder_service.executor.hosts.group import HostGroup
+from splitserve.protocol.errors import (
+    InvalidRequestError,
+    SplitserveError,
+    StartupError,
+    UnavailableError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,19 +29,24 @@ CRASH_LOOP_WINDOW_S = 24 * 3600.0
 
 
 class Supervisor:
-    def __init__(self, loop: StepLoop, pipeline: Pipeline) -> None:
+    def __init__(
+        self, loop: StepLoop, pipeline: Pipeline, hosts: HostGroup, host_timeout_s: float
+    ) -> None:
         self.recovering = False
         self.restarts = 0
         self.ranks = asyncio.Lock()  # while another holds it, no restart is under way or begins
-        self._restarted = asyncio.Event()
+        self._changed = asyncio.Event()  # the ranks are back, or a host is overdue
         self._loop = loop
         self._pipeline = pipeline
+        self._hosts, self._host_timeout_s = hosts, host_timeout_s
+        self._host_overdue = False
         self._crashes: deque[float] = deque(maxlen=CRASH_LOOP_COUNT)
         self._tokens_sampled = 0
         self._blocklist = CrashBlocklist()
 
     def check(self, request: EngineRequest) -> None:
-        """Refuses a request that has lately crashed the ranks."""
+        """Refuses a request that has lately crashed the ranks, and any while a host is overdue."""
+        self._require_hosts()
         if request.sequences[0] in self._blocklist:
             raise _fatal()
 
@@ -46,16 +58,23 @@ class Supervisor:
             except PipelineError as error:
                 self.recovering = True
                 self._forget_ranks()
-                async with self.ranks:
-                    await self._restart(error)
+                await self._restart(error)
                 self.recovering = False
-                self._restarted.set()
-                self._restarted.clear()
+                self._announce_change()
 
     async def until_running(self) -> None:
-        """Returns once ranks that were stopped or lost are back."""
+        """Returns once ranks that were stopped or lost are back, unless a host is overdue."""
         while self.recovering or not self._pipeline.workers:
-            await self._restarted.wait()
+            self._require_hosts()
+            await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _require_hosts(self) -> None:
+        if self._host_overdue and (missing := self._hosts.missing()):
+            raise UnavailableError(missing)
 
     def _forget_ranks(self) -> None:
         for sequence, request in self._loop.forget_ranks():
@@ -66,19 +85,40 @@ class Supervisor:
 
     async def _restart(self, cause: Exception) -> None:
         build, kv_pages = self._pipeline.build, self._loop.scheduler.pages.total
-        self._count_crash(cause)
-        for _ in range(MOST_FAILED_STARTS):
-            log.warning("Restarting the workers. %s", cause)
+        if not isinstance(cause, HostLostError):  # ending this host would not mend another
+            self._count_crash(cause)
+        reason, failed_starts = str(cause), 0
+        patience_ends = asyncio.get_running_loop().time() + self._host_timeout_s
+        while failed_starts < MOST_FAILED_STARTS:
             try:
-                await self._pipeline.start()
+                async with self.ranks:
+                    log.warning("Restarting the workers. %s", reason)
+                    await self._pipeline.start()
                 break
             except StartupError as error:
-                cause = error
+                reason, failed_starts = str(error), failed_starts + 1
+            except HostLostError as error:
+                log.warning("The workers wait for their hosts. %s", error)
+                await self._wait_for_hosts(patience_ends)
+                reason = "Every host has joined."
         else:
-            raise SplitserveError(f"The workers failed {MOST_FAILED_STARTS} starts. {cause}")
+            raise SplitserveError(f"The workers failed {MOST_FAILED_STARTS} starts. {reason}")
         if self._pipeline.build != build or self._pipeline.kv_pages < kv_pages:
             raise SplitserveError("The workers came back with other kernels or less memory.")
         self.restarts += 1
+
+    async def _wait_for_hosts(self, patience_ends: float) -> None:
+        """For as long as it takes. Requests wait only until `patience_ends`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(patience_ends):
+                await self._hosts.until_complete()
+        if missing := self._hosts.missing():
+            log.error("Refusing requests, after --node-timeout. %s", missing)
+            self._host_overdue = True
+            self._loop.fail_all(UnavailableError(missing))
+            self._announce_change()
+            await self._hosts.until_complete()
+            self._host_overdue = False
 
     def _count_crash(self, cause: Exception) -> None:
         if self._tokens_sampled != self._loop.tokens_sampled:

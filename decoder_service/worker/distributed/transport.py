@@ -1,12 +1,9 @@
-"""Moves tensors between a host's ranks. All groups connect at the start, and over loopback."""
+"""Moves tensors between ranks. All groups connect at the start."""
 
-import os
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 from torch.nn.functional import pad
 
 from decoder_service.models.shard import Shard, Split
@@ -16,9 +13,8 @@ from decoder_service.worker.distributed.groups import (
     StagedGroup,
     transport_errors,
 )
+from decoder_service.worker.distributed.rendezvous import Rendezvous
 from shared.device import Device
-
-_RENDEZVOUS_DEADLINE = timedelta(minutes=10)
 
 
 class Transport:
@@ -27,7 +23,7 @@ class Transport:
     def __init__(
         self,
         shard: Shard,
-        rendezvous: str,
+        rendezvous: Rendezvous,
         deadline_s: float,
         gpu: Device | None = None,
         shared_gpu: bool = False,  # some ranks share a GPU, which NCCL refuses
@@ -42,34 +38,27 @@ class Transport:
         if shard.ranks == 1:
             return
 
-        # A file, because TCPStore listens on every interface.
-        store = c10d.FileStore(rendezvous, -1)
-        store.set_timeout(_RENDEZVOUS_DEADLINE)
-        deadline, loopback = timedelta(seconds=deadline_s), _gloo_options()
+        deadline = timedelta(seconds=deadline_s)
 
-        # Bare groups: `init_process_group` keeps global state and binds to the host name.
-        def join(what: str, index: int, rank: int, size: int, gpu: Device | None) -> Group:
-            members = c10d.PrefixStore(f"{what}/{index}", store), rank, size
+        def join(what: str, index: int, rank: int, size: int, across_hosts: bool = False) -> Group:
+            name = f"{what}/{index}"
             with transport_errors("the other ranks to start"):
                 if gpu is not None and not shared_gpu:
-                    nccl = c10d.ProcessGroupNCCL(*members, _nccl_options(deadline))
-                    return NcclGroup(nccl, what, deadline)
-                gloo = c10d.ProcessGroupGloo(*members, loopback)
+                    return NcclGroup(rendezvous.nccl(name, rank, size, deadline), what, deadline)
+                gloo = rendezvous.gloo(name, rank, size, across_hosts)
             return StagedGroup(gloo, what, deadline, gpu) if gpu else Group(gloo, what, deadline)
 
         if shard.tensor_ranks > 1:
             first = shard.index - shard.tensor_rank
-            self._columns = join("columns", first, shard.tensor_rank, shard.tensor_ranks, gpu)
+            self._columns = join("columns", first, shard.tensor_rank, shard.tensor_ranks)
         if shard.context_ranks > 1:
             first = shard.index - shard.context_rank * shard.tensor_ranks
-            self._rows = join(
-                "keys and values", first, shard.context_rank, shard.context_ranks, gpu
-            )
+            self._rows = join("keys and values", first, shard.context_rank, shard.context_ranks)
         if shard.stages > 1:
             first = shard.index_in_stage
-            self._stages = join("activations", first, shard.stage, shard.stages, gpu)
+            self._stages = join("activations", first, shard.stage, shard.stages, across_hosts=True)
             if shard.first or shard.last:
-                self.tokens = join("sampled tokens", first, int(shard.last), 2, gpu)
+                self.tokens = join("sampled tokens", first, int(shard.last), 2, across_hosts=True)
         if gpu is not None and not shared_gpu:
             gpu.measure(lambda: self._warm_up(gpu.place))  # so that NCCL's buffers are counted
 
@@ -122,20 +111,3 @@ class Transport:
             self.tokens.send(row, 0)
         elif self.tokens is not None:
             self.tokens.receive(row, 1)
-
-
-def _gloo_options() -> Any:
-    gloo: Any = c10d.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
-    options._threads = 1
-    options._timeout = _RENDEZVOUS_DEADLINE
-    return options
-
-
-def _nccl_options(deadline: timedelta) -> Any:
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    options = c10d.ProcessGroupNCCL.Options()
-    # It also covers the greeting. In a step, the engine's own deadline comes first.
-    options._timeout = max(deadline, _RENDEZVOUS_DEADLINE)
-    return options

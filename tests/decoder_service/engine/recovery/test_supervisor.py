@@ -8,6 +8,7 @@ import pytest
 from decoder_service.engine.recovery import supervisor
 from decoder_service.engine.recovery.supervisor import CRASHES_BEFORE_FAILURE
 from decoder_service.executor import PipelineError
+from decoder_service.executor.hosts.group import HostGroup
 from splitserve.protocol.errors import SplitserveError, StartupError
 
 HOUR = 3600
@@ -37,7 +38,7 @@ def supervise(monkeypatch, crashes, apart_s, tokens=0, start_fails=False):
     scheduler = SimpleNamespace(pages=SimpleNamespace(total=1))
     loop = SimpleNamespace(run=run, forget_ranks=list, tokens_sampled=0, scheduler=scheduler)
     pipeline = SimpleNamespace(start=start, build="", kv_pages=1)
-    asyncio.run(supervisor.Supervisor(loop, pipeline).run())
+    asyncio.run(supervisor.Supervisor(loop, pipeline, HostGroup(1), 0).run())
 
 
 @pytest.mark.parametrize("apart_s", [1, 24 * HOUR])

@@ -9,6 +9,7 @@ import torch
 from decoder_service.models.shard import Shard
 from decoder_service.plan import Chunk, NewSequence, Plan, SamplerSpec
 from decoder_service.worker.distributed.groups import Group, PendingReceive
+from decoder_service.worker.distributed.rendezvous import Rendezvous
 from decoder_service.worker.distributed.token_exchange import TokenExchange
 from decoder_service.worker.distributed.transport import Transport
 from decoder_service.worker.sampling.sampler import Sampler
@@ -142,7 +143,9 @@ def test_receives_that_no_plan_needs_do_not_pile_up(tiny, talk):
 @pytest.mark.parametrize("tokens", [[[4, 5]], [4, 5], []])
 def test_rows_of_more_than_one_token_are_refused(tmp_path, tokens):
     with ThreadPoolExecutor(2) as pool:
-        _, last = pool.map(lambda stage: Transport(Shard(stage, 2), f"{tmp_path}/r", 5), range(2))
+        _, last = pool.map(
+            lambda stage: Transport(Shard(stage, 2), Rendezvous(f"{tmp_path}/r"), 5), range(2)
+        )
     with pytest.raises(ValueError, match="one token for each of 1 rows"):
         TokenExchange(last.tokens, 2, 3, None).send(first_step(0, 0, JOBS[0]), torch.tensor(tokens))
 

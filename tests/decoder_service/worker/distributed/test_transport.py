@@ -6,6 +6,7 @@ import torch
 
 from decoder_service.models.shard import Shard
 from decoder_service.worker.distributed.groups import StagedGroup
+from decoder_service.worker.distributed.rendezvous import Rendezvous
 from decoder_service.worker.distributed.transport import Transport
 from tests.support.late_device import LateDevice
 
@@ -16,7 +17,7 @@ def test_ranks_that_share_a_gpu_pass_tensors_through_host_buffers(tmp_path, monk
     whole = torch.arange(15.0).view(3, 5)
 
     def run(shard):
-        transport = Transport(shard, f"{tmp_path}/r", 60, LateDevice(), shared_gpu=True)
+        transport = Transport(shard, Rendezvous(f"{tmp_path}/r"), 60, LateDevice(), shared_gpu=True)
         transport._warm_up(torch.device("cpu"))  # NCCL's first exchange must not hang either
         matrix, split = torch.zeros(3, 5), shard.columns(5)
         if shard.first:
