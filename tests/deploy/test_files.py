@@ -1,5 +1,6 @@
 """The deployment files agree with their formats, with the flags and with each other."""
 
+import dataclasses
 import json
 import os
 import re
@@ -9,16 +10,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
+from jsonschema import Draft4Validator
 
-from splitserve.cli.flags import options_of, variables
-from splitserve.settings import DecoderSettings, EncoderSettings
+from splitserve.cli import app
+from splitserve.cli.flags import options_of, read_flags, variables
+from splitserve.settings import DecoderSettings, EncoderSettings, ServerSettings
 from tests.support.compose import ROOT, Image, instructions, load_compose
 from tests.support.pictures import picture
 
 SETTINGS = {"encoder": EncoderSettings, "decoder": DecoderSettings}
 DRAIN_S = DecoderSettings().drain_timeout
 MANIFESTS = sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
+HOSTS = ROOT / "deploy/kubernetes/hosts.yaml"
 
 
 def ports_of(arguments):
@@ -55,7 +60,7 @@ def test_every_variable_in_the_files_is_one_that_a_command_reads():
     assert named and named <= variables() | {"SPLITSERVE_NUM_THREADS"}  # which has no flag
 
 
-@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted({*MANIFESTS} - {HOSTS}), ids=lambda path: path.name)
 def test_probes_and_services_name_the_ports_that_the_containers_listen_on(path):
     documents = list(yaml.safe_load_all(path.read_text()))
     served = {}
@@ -81,11 +86,135 @@ def test_probes_and_services_name_the_ports_that_the_containers_listen_on(path):
 def test_the_manifests_fit_the_kubernetes_schema(path):
     from kubernetes_validate import ValidationError, validate
 
-    for document in yaml.safe_load_all(path.read_text()):
+    documents = list(yaml.safe_load_all(path.read_text()))
+    if path == HOSTS:  # Kubernetes knows the pods, but not the set around them
+        documents[:1] = ({"apiVersion": "v1", "kind": "Pod"} | it for it in pods_of(documents[0]))
+    for document in documents:
         validate(document, "1.33", strict=True)
-    document["spec"]["selectors"] = {}
-    with pytest.raises(ValidationError):
-        validate(document, "1.33", strict=True)
+        document["spec"]["selectors"] = {}
+        with pytest.raises(ValidationError):
+            validate(document, "1.33", strict=True)
+
+
+def pods_of(lws):
+    group = lws["spec"]["leaderWorkerTemplate"]
+    return group["leaderTemplate"], group["workerTemplate"]
+
+
+def settings_of(pod, monkeypatch, **injected):
+    """What the command makes of a pod's arguments, once the kubelet has filled in variables."""
+    [container] = pod["spec"]["containers"]
+    fields = {"status.podIP": "127.0.0.2"}
+    own = {
+        variable["name"]: fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        for variable in container.get("env", ())
+    }
+    env = Image().env | injected | own
+    name, *arguments = (re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], a) for a in container["args"])
+    for variable in variables() & env.keys():
+        monkeypatch.setenv(variable, env[variable])
+    flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    return ServerSettings(**read_flags(ServerSettings, flags))
+
+
+def test_a_groups_pods_are_the_hosts_of_one_decoder(monkeypatch):
+    lws, *_ = yaml.safe_load_all(HOSTS.read_text())
+    given = {"LWS_GROUP_SIZE": "3", "LWS_LEADER_ADDRESS": "leader"}
+    leader, worker = (
+        settings_of(pod, monkeypatch, **given, LWS_WORKER_INDEX=index)
+        for pod, index in zip(pods_of(lws), "02", strict=True)
+    )
+    assert (leader.pp, leader.nnodes, leader.node_rank) == (3, 3, 0)
+    assert leader.master_addr == "127.0.0.2"
+    assert worker == dataclasses.replace(leader, node_rank=2, master_addr="leader")
+    assert lws["spec"]["startupPolicy"] == "LeaderCreated"
+    assert lws["spec"]["leaderWorkerTemplate"]["restartPolicy"] == "None"
+
+
+def test_a_group_is_open_only_on_its_leaders_serving_ports(monkeypatch):
+    lws, service, among_hosts, to_leaders = yaml.safe_load_all(HOSTS.read_text())
+    settings = settings_of(pods_of(lws)[0], monkeypatch, LWS_GROUP_SIZE="2")
+    ports = [settings.http_port, settings.grpc_port]
+    [leader], [worker] = (pod["spec"]["containers"] for pod in pods_of(lws))
+    assert [port["containerPort"] for port in leader["ports"]] == ports
+    assert {v["httpGet"]["port"] for k, v in leader.items() if "Probe" in k} == {ports[0]}
+    assert not any("Probe" in key for key in worker)
+
+    hosts = {"leaderworkerset.sigs.k8s.io/name": lws["metadata"]["name"]}
+    leaders = hosts | {"leaderworkerset.sigs.k8s.io/worker-index": "0"}
+    assert service["metadata"]["name"] != lws["metadata"]["name"]  # the controller takes that
+    assert service["spec"]["selector"] == leaders
+    assert [port["port"] for port in service["spec"]["ports"]] == ports
+    assert among_hosts["spec"] == {
+        "podSelector": {"matchLabels": hosts},
+        "ingress": [{"from": [{"podSelector": {"matchLabels": hosts}}]}],
+    }
+    assert to_leaders["spec"] == {
+        "podSelector": {"matchLabels": leaders},
+        "ingress": [{"ports": [{"port": port} for port in ports]}],
+    }
+
+
+def test_workers_outlast_their_leaders_drain():
+    leader, worker = (pod["spec"] for pod in pods_of(next(yaml.safe_load_all(HOSTS.read_text()))))
+    before_drain, workers_wait = (
+        pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"] for pod in (leader, worker)
+    )
+    assert workers_wait >= before_drain
+    assert leader["terminationGracePeriodSeconds"] > before_drain + DRAIN_S
+    assert worker["terminationGracePeriodSeconds"] > workers_wait + DRAIN_S
+
+
+# The fields that the manifest uses, after LeaderWorkerSet's v1 API. It stands in for the real CRD.
+LWS_OUTLINE = """
+properties:
+  apiVersion: {enum: [leaderworkerset.x-k8s.io/v1]}
+  kind: {enum: [LeaderWorkerSet]}
+  metadata: {type: object}
+  spec:
+    required: [leaderWorkerTemplate]
+    properties:
+      replicas: {type: integer}
+      startupPolicy: {enum: [LeaderCreated, LeaderReady]}
+      leaderWorkerTemplate:
+        required: [workerTemplate]
+        properties:
+          size: {type: integer}
+          restartPolicy: {enum: [RecreateGroupOnPodRestart, None]}
+          leaderTemplate: {type: object}
+          workerTemplate: {type: object}
+"""
+
+
+def closed(schema):
+    """Refuses unknown fields, as `kubectl apply` does."""
+    if "items" in schema:
+        return schema | {"items": closed(schema["items"])}
+    if "properties" not in schema:
+        return schema
+    fields = {name: closed(field) for name, field in schema["properties"].items()}
+    return {"additionalProperties": False} | schema | {"properties": fields}
+
+
+@pytest.fixture(params=["outline", pytest.param("crd", marks=pytest.mark.long)])
+def lws_schema(request):
+    if request.param == "outline":
+        return closed(yaml.safe_load(LWS_OUTLINE))
+    if "LWS_CRD" not in os.environ:
+        pytest.skip("needs LWS_CRD, the path of LeaderWorkerSet's CustomResourceDefinition")
+    versions = yaml.safe_load(Path(os.environ["LWS_CRD"]).read_text())["spec"]["versions"]
+    return closed(next(it["schema"]["openAPIV3Schema"] for it in versions if it["name"] == "v1"))
+
+
+def test_the_leader_worker_set_fits_its_schema(lws_schema):
+    def faults(right="", wrong=""):
+        lws = next(yaml.safe_load_all(HOSTS.read_text().replace(right, wrong)))
+        return [error.message for error in Draft4Validator(lws_schema).iter_errors(lws)]
+
+    assert faults() == []
+    assert faults("startupPolicy:", "startPolicy:")
+    assert faults("size: 2", 'size: "2"')
+    assert faults("restartPolicy: None", "restartPolicy: Never")
 
 
 def compose_config(*files):
