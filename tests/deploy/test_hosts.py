@@ -102,7 +102,6 @@ def test_two_hosts_give_the_bits_of_one_through_a_kill_and_a_partition(cluster_o
     follower = cluster.start(1)
     assert answers(running) == one_host
 
-    print(leader.log(), follower.log())
     assert (leader.stop(), follower.stop()) == (0, 0)
     assert "Traceback" not in leader.log() + follower.log()
 
