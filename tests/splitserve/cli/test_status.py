@@ -1,4 +1,4 @@
-from splitserve import AutotuneResult, DroppedCandidate, Status, WorkerStatus
+from splitserve import AutotuneResult, DroppedCandidate, HostStatus, Status, WorkerStatus
 from splitserve.cli.status import _rows
 from splitserve.protocol.wire import from_proto, to_proto
 from splitserve.v1 import admin_pb2
@@ -32,6 +32,22 @@ def test_status_names_context_ranks_only_if_there_are_several():
 
     assert places(1) == ["stage 0, rank 0"]
     assert places(2) == [f"stage 0, rank 0, context rank {rank}" for rank in (0, 1)]
+
+
+def test_status_names_each_host_and_the_ranks_on_it():
+    hosts = (
+        HostStatus(node_rank=1, state="joined", hostname="b", address="10.0.0.2"),
+        HostStatus(node_rank=2, state="awaited"),
+    )
+    worker = WorkerStatus(pid=1, stage=1, tensor_rank=0, device="cpu", kernels="avx2", node_rank=1)
+    status = Status(state="ready", hosts=hosts, workers=(worker,))
+    assert from_proto(to_proto(status, admin_pb2.Status), Status) == status
+    rows = list(_rows(status))
+    assert [text for name, text in rows if name == "host"] == [
+        "1, b, 10.0.0.2, joined",
+        "2, awaited",
+    ]
+    assert dict(rows)["worker"].startswith("stage 1, rank 0, host 1, pid 1")
 
 
 def test_status_divides_the_held_pages_only_among_several_kinds_of_cache():

@@ -151,6 +151,7 @@ def test_a_folder_goes_by_its_whole_path_and_keeps_its_name(tmp_path, monkeypatc
         ({"pp": "2"}, "pp is invalid: Expected `int`"),
         ({"pp": 0}, "at least 1"),
         ({"host": "0.0.0.0"}, "private sockets"),
+        ({"pp": 2, "nnodes": 2, "node_rank": 1}, "An LLM is host 0"),
         ({}, "config.json"),
     ],
 )
