@@ -70,7 +70,7 @@ class RankConfig(Struct, frozen=True, kw_only=True, tag=True):
     segment: str | None  # the region's name
     depth: int  # the most steps in flight
     kv_pages: int | None = None  # after a restart, what the scheduler has been handing out
-    rendezvous: str = ""  # a file that all ranks can create, if there are several on one host
+    rendezvous: str = ""  # a file in a folder that a host's ranks have to themselves
     host: HostConfig | None = None
     store_fd: int | None = None  # the first rank serves the hosts' store, on this inherited socket
 

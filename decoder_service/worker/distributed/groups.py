@@ -19,7 +19,7 @@ class TransportError(Exception):
 def transport_errors(what: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         late = "timed out" in str(error).lower()
         cause = "missed the deadline" if late else "lost its peer"
         raise TransportError(f"{cause} while it waited for {what}") from error

@@ -4,10 +4,12 @@ import os
 import socket
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
+from decoder_service.worker.distributed.mesh import SocketMesh
 from decoder_service.worker.messages import HostConfig
 from splitserve.protocol.errors import StartupError
 
@@ -32,6 +34,10 @@ class Rendezvous:
         options._threads = 1
         options._timeout = _DEADLINE
         return gloo(c10d.PrefixStore(name, self._store), rank, size, options)
+
+    def mesh(self, name: str, rank: int, size: int, what: str, deadline: timedelta) -> SocketMesh:
+        store = c10d.PrefixStore(name, self._store)
+        return SocketMesh(store, Path(self._file).parent, rank, size, what, deadline)
 
     def nccl(self, name: str, rank: int, size: int, deadline: timedelta) -> Any:
         if self._host is None:

@@ -13,6 +13,7 @@ from decoder_service.worker.distributed.groups import (
     StagedGroup,
     transport_errors,
 )
+from decoder_service.worker.distributed.mesh import SocketMesh
 from decoder_service.worker.distributed.rendezvous import Rendezvous
 from shared.device import Device
 
@@ -29,8 +30,8 @@ class Transport:
         shared_gpu: bool = False,  # some ranks share a GPU, which NCCL refuses
     ) -> None:
         self._shard = shard
-        self._columns: Group | None = None
-        self._rows: Group | None = None
+        self._columns: Group | SocketMesh | None = None
+        self._rows: Group | SocketMesh | None = None
         self._stages: Group | None = None
         # The first stage is rank 0 and the last is rank 1. It is a group of its own, so that ids
         # on their way back never queue behind activations.
@@ -48,12 +49,20 @@ class Transport:
                 gloo = rendezvous.gloo(name, rank, size, across_hosts)
             return StagedGroup(gloo, what, deadline, gpu) if gpu else Group(gloo, what, deadline)
 
+        def join_in_stage(what: str, index: int, rank: int, size: int) -> Group | SocketMesh:
+            if gpu is not None:
+                return join(what, index, rank, size)
+            with transport_errors("the other ranks to start"):
+                return rendezvous.mesh(f"{what}/{index}", rank, size, what, deadline)
+
         if shard.tensor_ranks > 1:
             first = shard.index - shard.tensor_rank
-            self._columns = join("columns", first, shard.tensor_rank, shard.tensor_ranks)
+            self._columns = join_in_stage("columns", first, shard.tensor_rank, shard.tensor_ranks)
         if shard.context_ranks > 1:
             first = shard.index - shard.context_rank * shard.tensor_ranks
-            self._rows = join("keys and values", first, shard.context_rank, shard.context_ranks)
+            self._rows = join_in_stage(
+                "keys and values", first, shard.context_rank, shard.context_ranks
+            )
         if shard.stages > 1:
             first = shard.index_in_stage
             self._stages = join("activations", first, shard.stage, shard.stages, across_hosts=True)
