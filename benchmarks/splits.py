@@ -16,6 +16,7 @@ from splitserve.tools.bench.workloads import batch, prefill, single
 FLAGS: dict[str, dict[str, Any]] = {
     "one rank": {},
     "--pp 2": {"pp": 2},
+    "two hosts": {"pp": 2, "nnodes": 2},
     "--tp 2": {"tp": 2},
     "--pcp 2": {"pcp": 2},
 }

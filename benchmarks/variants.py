@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import socket
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -100,14 +102,21 @@ def _show_progress(event: Measurement | Failure) -> None:
     Console(stderr=True, soft_wrap=True).print(progress_line(event))
 
 
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
 @contextlib.contextmanager
 def variants(model: str, flags: Mapping[str, Mapping[str, Any]]) -> Iterator[Variants]:
-    """A server for each name in `flags`, all started at once."""
+    """A server for each name in `flags`, all started at once. Hosts meet on loopback."""
     with contextlib.ExitStack() as stack:
-        launched = {
-            name: stack.enter_context(Launcher(settings_for(model, **each)))
-            for name, each in flags.items()
-        }
+        launched = {}
+        for name, each in flags.items():
+            leader = settings_for(model, **each, master_port=_free_port())
+            for node_rank in range(1, leader.nnodes):
+                stack.enter_context(Launcher(replace(leader, node_rank=node_rank)))
+            launched[name] = stack.enter_context(Launcher(leader))
         for launcher in launched.values():
             launcher.wait_until_ready()
         yield Variants(model, launched)

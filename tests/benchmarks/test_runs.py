@@ -23,6 +23,7 @@ _TINY = "--model {tiny} --rounds 1"
 _TEXT = "--model {text} --rounds 1"  # needs no encoder
 # The arguments, and a pattern for the last figures that it prints.
 TINY_RUNS = {
+    "async_scheduling": (f"single {_TEXT} --settle 0", r"single, --no-async.*: [\d.]+x"),
     "choices": (f"{_TEXT} --tokens 40 --choices 2", r"ratio: \d"),
     "divergence": ("--model {text} --tokens 80", r"int8, with \w+: KL 0\.0"),
     "engine": ("--streams 2 --seconds 0.2", r"gRPC, 2 streams: [\d.]+ µs a token"),
@@ -33,7 +34,6 @@ TINY_RUNS = {
     "heavy_requests": ("--rounds 1 --scale 0.0001", r"died: none.\nWithin 3x"),
     "int8": (f"{_TINY} --settle 0 --peer {{peer}}", r"single: [\d.]+x Q8_0.*\n.*x bfloat16"),
     "kernels": ("--rounds 1 --threads 1", r"torch-read +\d"),
-    "pipeline": (f"single {_TEXT} --settle 0", r"single, --pp 2: [\d.]+x"),
     "products": ("--layers 1 --rounds 1 --rows 2", r"zero points +\d"),
     "quantized": (f"{_TINY} --tokens 2 --group-size 16", r"zero points: [\d.]+ MiB"),
     "rank": ("--streams 2 --rounds 1", r"2 streams, top-p.*\d ms a step"),

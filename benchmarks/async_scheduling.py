@@ -1,6 +1,6 @@
-"""Async against synchronous scheduling, and two pipeline stages against one, on the same cores.
+"""Async against synchronous scheduling, on the same cores.
 
-python -m benchmarks.pipeline
+python -m benchmarks.async_scheduling
 """
 
 from typing import Any
@@ -13,7 +13,6 @@ from splitserve.settings import DEFAULT_MODEL
 FLAGS: dict[str, dict[str, Any]] = {
     "default": {},
     "--no-async-scheduling": {"async_scheduling": False},
-    "--pp 2": {"pp": 2},
 }
 WORKLOADS = "single", "batch", "prefill"
 
@@ -27,7 +26,7 @@ def main(
     names = chosen(workloads, WORKLOADS)
     with variants(model, FLAGS) as running:
         servers = [running.server(name, *names) for name in FLAGS]
-        results = running.measure("pipeline", servers, rounds, settle)
+        results = running.measure("async_scheduling", servers, rounds, settle)
     print_ratios(results)
 
 
