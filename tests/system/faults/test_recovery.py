@@ -218,8 +218,9 @@ def test_a_picture_that_keeps_killing_the_only_encoder_is_failed_alone(tiny):
 
 
 @pytest.mark.long
-def test_each_rank_of_a_tensor_parallel_pipeline_can_be_killed(tiny):
-    with subject(tiny, "--pp=2", "--tp=2", encoders=1) as server:
+@pytest.mark.parametrize("within_stages", ["--tp=2", "--pcp=2"])
+def test_each_rank_of_a_pipeline_with_divided_stages_can_be_killed(tiny, within_stages):
+    with subject(tiny, "--pp=2", within_stages, encoders=1) as server:
         expected = undisturbed(server, *MIXED)
         for rank in range(4):
             process, running = catch_in_mid_stream(server, rank, lambda: streams(server, *MIXED))
