@@ -22,13 +22,19 @@ from decoder_service.worker.distributed.groups import transport_errors
 
 class SocketMesh:
     def __init__(
-        self, store: Store, folder: Path, rank: int, size: int, what: str, deadline: timedelta
+        self,
+        store: Store,
+        folder: Path,
+        rank: int,
+        size: int,
+        what: str,
+        deadline: timedelta,
+        start_timeout_s: float,
     ) -> None:
         """The ranks meet in `folder`, which only their user may enter."""
         self._rank, self._what, self._deadline_ms = rank, what, 1000 * deadline.total_seconds()
         self._peers: dict[int, socket.socket] = {}  # by rank
         weakref.finalize(self, _close, self._peers)
-        start_timeout_s = store.timeout.total_seconds()
         with socket.socket(socket.AF_UNIX) as listener:
             listener.settimeout(start_timeout_s)
             listener.bind(str(folder / (name := token_hex(6))))

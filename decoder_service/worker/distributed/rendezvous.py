@@ -36,8 +36,8 @@ class Rendezvous:
         return gloo(c10d.PrefixStore(name, self._store), rank, size, options)
 
     def mesh(self, name: str, rank: int, size: int, what: str, deadline: timedelta) -> SocketMesh:
-        store = c10d.PrefixStore(name, self._store)
-        return SocketMesh(store, Path(self._file).parent, rank, size, what, deadline)
+        store, folder = c10d.PrefixStore(name, self._store), Path(self._file).parent
+        return SocketMesh(store, folder, rank, size, what, deadline, _DEADLINE.total_seconds())
 
     def nccl(self, name: str, rank: int, size: int, deadline: timedelta) -> Any:
         if self._host is None:
