@@ -1,6 +1,7 @@
 """gRPC set-up for both services: limits, keepalive, keys, health, reflection and TLS."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -124,7 +125,10 @@ def open_channel(
 
 def trusting(ca_file: str, flag: str) -> grpc.ChannelCredentials:
     try:
+        ssl.create_default_context(cafile=ca_file)  # gRPC takes any bytes, and never connects
         return grpc.ssl_channel_credentials(Path(ca_file).read_bytes())
+    except ssl.SSLError:
+        raise StartupError(f"{ca_file} holds no PEM certificate; check {flag}.") from None
     except OSError as error:
         raise StartupError(f"Cannot read {ca_file} ({error.strerror}); check {flag}.") from None
 

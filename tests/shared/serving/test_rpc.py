@@ -134,6 +134,8 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog):
 def test_a_file_that_is_no_certificate_is_named():
     with pytest.raises(StartupError, match="--ssl-certfile"):
         tls_files(DecoderSettings(ssl_certfile=__file__, ssl_keyfile=__file__))
+    with pytest.raises(StartupError, match="holds no PEM certificate; check --master-ca-file"):
+        rpc.trusting(__file__, "--master-ca-file")
 
 
 def test_an_encoders_certificate_is_checked_against_the_name_that_was_resolved(tmp_path):
