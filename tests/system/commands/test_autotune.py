@@ -17,8 +17,8 @@ if {"decoder_service.worker", "shared.ops.autotune"} & set(sys.orig_argv):
 
     fault, forward = os.environ["GRAPH_FAULT"], Transformer.forward
 
-    def planted_forward(self, count, deep):
-        forward(self, count, deep)
+    def planted_forward(self, *arguments, **keywords):
+        forward(self, *arguments, **keywords)
         if self._graphs and fault == "bits":
             self.hidden[0, 0] *= 1 + 2**-20
         if self._graphs and fault == "death":
