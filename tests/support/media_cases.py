@@ -21,7 +21,8 @@ REFERENCES = Path(__file__).with_name("references.json")
 REAL_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 RECORDED = [name for name, kinds in FAMILIES.items() if "video" in kinds]
 
-_MAKERS = {"image": picture, "video": clip, "audio": sound}
+# Lossless, since what x264 loses differs from one machine to the next.
+_MAKERS = {"image": picture, "video": functools.partial(clip, crf="0"), "audio": sound}
 
 
 @dataclass(frozen=True)
