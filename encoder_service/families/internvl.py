@@ -29,7 +29,7 @@ from encoder_service.families.pixels import (
 )
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
-from encoder_service.media.video import FrameCount, FrameRate, VideoReader
+from encoder_service.media.video import FrameCount, FrameRate, VideoReader, resized_frame
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
 
@@ -116,7 +116,7 @@ class InternVL(Adapter[Pixels]):
         if item.kind == "video":
             video, indices = self._sample(item)
             frames = video.frames(indices[first_piece:])
-            return (np.asarray(frame.resize((side, side), resample)) for frame in frames)
+            return (np.asarray(resized_frame(frame, (side, side), resample)) for frame in frames)
         picture, (columns, rows) = self._plan(item)
         corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
         tiles = []

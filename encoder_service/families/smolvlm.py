@@ -11,7 +11,7 @@ from encoder_service.families import idefics3
 from encoder_service.families.adapter import Setup
 from encoder_service.families.pixels import Pixels
 from encoder_service.media.container import ffmpeg_versions
-from encoder_service.media.video import FrameCount, FrameRate, VideoReader
+from encoder_service.media.video import FrameCount, FrameRate, VideoReader, resized_frame
 from shared.model.layout import Layout, MediaItem
 
 _SKIPPED_S = 1  # at each end of a long clip
@@ -68,7 +68,8 @@ class SmolVLM(idefics3.Idefics3):
         size = idefics3.scaled(video.size, self._video.size.longest_edge)
         resample = self._video.resample
         for frame in video.frames(indices[first_piece:]):
-            yield np.asarray(frame.resize(size, resample).resize((self._tile,) * 2, resample))
+            scaled = resized_frame(frame, size, resample)
+            yield np.asarray(resized_frame(scaled, (self._tile, self._tile), resample))
 
     def _sample(self, item: MediaItem) -> tuple[VideoReader, list[int]]:
         """The frames that transformers' processor takes."""

@@ -72,8 +72,8 @@ class Picture:
     def resized(self, size: Size, resample: Resampling) -> Image.Image:
         """Decode it, to the same pixels as Pillow's `resize` of the whole upright RGB picture.
 
-        Pillow resizes across and then down. Going across band by band means that turning and
-        converting never need a second copy of a large picture.
+        A large picture goes across band by band and then down, so that turning and converting
+        never need a second copy of it. Pillow 13 takes a tall one down first, and rounds otherwise.
         """
         with self._refusing_faults():
             if self._upright[0] * self._upright[1] <= _BAND_PIXELS:

@@ -11,7 +11,7 @@ import av
 from av.video.reformatter import Interpolation, VideoReformatter
 from msgspec import Meta
 from PIL import Image
-from PIL.Image import Transpose
+from PIL.Image import Resampling, Transpose
 
 from encoder_service.media.background import contrasting_background, flattened
 from encoder_service.media.container import CONTAINERS, MOST_FRAME_PIXELS, Kind, opened
@@ -146,6 +146,11 @@ class _Playhead:
         for tick, frame in zip(self._coded[self._coded >= key], frames, strict=False):
             frame.pts = int(tick)
             yield frame
+
+
+def resized_frame(frame: Image.Image, size: Size, resample: Resampling) -> Image.Image:
+    """Across and then down, as the processors' torchvision goes. Pillow 13 may go down first."""
+    return frame.resize((size[0], frame.height), resample).resize(size, resample)
 
 
 def _check_decoded(pixels_in_all: int, pixels_for_a_frame: int) -> None:

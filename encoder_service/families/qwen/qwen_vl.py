@@ -30,7 +30,7 @@ from encoder_service.families.pixels import (
 )
 from encoder_service.media.container import ffmpeg_versions
 from encoder_service.media.picture import Picture, Size, library_versions
-from encoder_service.media.video import FrameCount, FrameRate, VideoReader
+from encoder_service.media.video import FrameCount, FrameRate, VideoReader, resized_frame
 from encoder_service.tower import Lengths, Rotary, axial_angles
 from shared.model.layout import Layout, MediaItem
 from splitserve.protocol.errors import InvalidRequestError
@@ -246,7 +246,8 @@ class QwenVL(Adapter[Patches]):
 
     def _prepare_clip(self, clip: Clip, first_piece: int) -> Iterator[Patches]:
         frames = clip.video.frames([i for group in clip.groups[first_piece:] for i in group])
-        resized = (np.asarray(frame.resize(clip.size, self._videos.resample)) for frame in frames)
+        resample = self._videos.resample
+        resized = (np.asarray(resized_frame(frame, clip.size, resample)) for frame in frames)
         while group := list(islice(resized, self._group)):
             yield Patches(np.stack(group), self._videos)
 

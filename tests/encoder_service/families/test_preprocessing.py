@@ -101,7 +101,9 @@ def test_a_videos_frames_and_timestamps_are_those_of_transformers(family, name, 
     [(key, ours)] = pixel_values(adapter, [video]).items()
     assert list(ours.shape) == expected[key]["shape"][-ours.ndim :]
     level = 1 / 255 / (0.26 if family.startswith(("qwen2", "internvl")) else 0.5)
-    assert np.abs(sample_of(ours) - expected[key]["sample"]).max() < LEVELS_APART * level
+    apart = np.abs(sample_of(ours) - expected[key]["sample"]) / level
+    assert apart.max() < LEVELS_APART
+    assert np.mean(apart > 0.5) < 0.1  # going down before across would move a third of them
 
     other = File("video", 9, case.files[0].shape).data()
     control = pixel_values(adapter, [MediaItem("video", other, False, case.options)])[key]
