@@ -139,7 +139,11 @@ def repetitive():
             ask(logit_bias={300: 60.0}, no_repeat_ngram_size=14),
             ask(**few, logit_bias={300: 50.0, 301: 99.0}, stop_token_ids=(301,), min_tokens=19),
         ],
-        "sampled": [ask(**mostly_one, n=2, top_p=0.99), ask(**mostly_one, frequency_penalty=0.05)],
+        "sampled": [
+            ask(**mostly_one, n=2, top_p=0.99),
+            ask(**mostly_one, frequency_penalty=0.05),
+            ask(**mostly_one, frequency_penalty=1.0),  # a trained model breaks off for no less
+        ],
         "grammars": [
             ask(structured_outputs=lines, max_tokens=120, stop=("three",)),
             ask(structured_outputs=lines, max_tokens=40, temperature=2.0, presence_penalty=1.0),
