@@ -142,7 +142,7 @@ def repetitive():
         "sampled": [
             ask(**mostly_one, n=2, top_p=0.99),
             ask(**mostly_one, frequency_penalty=0.05),
-            ask(**mostly_one, frequency_penalty=1.0),  # a trained model breaks off for no less
+            ask(**mostly_one, frequency_penalty=1.0),  # 0.05 rejects no draft of a trained model
         ],
         "grammars": [
             ask(structured_outputs=lines, max_tokens=120, stop=("three",)),
